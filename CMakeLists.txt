@@ -1,0 +1,99 @@
+cmake_minimum_required(VERSION 3.24)
+project(rdfml_ext LANGUAGES CXX)
+
+option(RDFML_CUDA "Build the CUDA kernels if nvcc is found" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(APPLE)
+  set(CMAKE_INSTALL_RPATH "@loader_path")
+else()
+  set(CMAKE_INSTALL_RPATH "$ORIGIN")
+endif()
+include_directories(csrc)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# find_package(Torch) aborts on a CUDA torch without a toolkit, so ask Python where torch lies.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "from importlib.metadata import distribution as d; t = d('torch'); print(t.locate_file('torch'), t.version, sep=';', end='')"
+  OUTPUT_VARIABLE torch_facts COMMAND_ERROR_IS_FATAL ANY)
+list(GET torch_facts 0 torch_root)
+list(GET torch_facts 1 torch_version)
+set(torch_lib "${torch_root}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}torch")
+
+# The stable ABI of torch 2.10: one binary loads on every later release.
+add_library(stable_torch INTERFACE)
+target_include_directories(stable_torch SYSTEM INTERFACE "${torch_root}/include")
+target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020a000000000000)
+target_link_libraries(stable_torch INTERFACE "${torch_lib}_cpu${CMAKE_SHARED_LIBRARY_SUFFIX}")
+
+set(ops bn_stats block proto pgd)
+function(op_sources result folder suffix)
+  list(TRANSFORM ARGN REPLACE "(.+)" "csrc/${folder}/\\1.${suffix}" OUTPUT_VARIABLE files)
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()
+
+add_library(rdfml_isa SHARED csrc/cpu/isa.cpp)
+
+op_sources(bindings binding cpp tensors schemas ${ops} thin_conv)
+op_sources(kernels cpu cpp ${ops} thin_conv)
+add_library(rdfml_cpu SHARED ${bindings} csrc/cpu/runtime.cpp)
+target_link_libraries(rdfml_cpu PRIVATE stable_torch rdfml_isa)
+
+# The kernels are built once an instruction set. The baseline must come first: of inline functions
+# that several builds share, the linker keeps the first copy.
+set(isas baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2 avx512 avx512_bf16)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512_bf16_flags ${avx512_flags} -mavx512bf16)
+endif()
+foreach(isa IN LISTS isas)
+  add_library(kernels_${isa} OBJECT ${kernels})
+  target_compile_definitions(kernels_${isa} PRIVATE RDFML_ISA=${isa})
+  # GCC 12 warns about the placeholder vectors inside its own AVX-512 intrinsics.
+  target_compile_options(kernels_${isa} PRIVATE ${${isa}_flags} -fno-math-errno -ffp-contract=fast
+                         "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+  target_link_libraries(kernels_${isa} PRIVATE stable_torch)
+  target_link_libraries(rdfml_cpu PRIVATE kernels_${isa})
+endforeach()
+install(TARGETS rdfml_isa rdfml_cpu DESTINATION rdfml_ext)
+
+set(cuda_architectures "")
+if(RDFML_CUDA AND EXISTS "${torch_lib}_cuda.so")
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(RDFML_CUDA AND CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Code for 8.0 also runs on 8.6 and 8.9, and the PTX of 9.0 on every later card.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  endif()
+  enable_language(CUDA)
+  op_sources(bindings binding cpp tensors ${ops})
+  op_sources(kernels cuda cu ${ops})
+  add_library(rdfml_cuda SHARED ${bindings} ${kernels})
+  set_target_properties(rdfml_cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
+                                              CUDA_VISIBILITY_PRESET hidden)
+  target_compile_definitions(rdfml_cuda PRIVATE USE_CUDA)
+  target_include_directories(rdfml_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(rdfml_cuda PRIVATE stable_torch "${torch_lib}_cuda.so")
+  install(TARGETS rdfml_cuda DESTINATION rdfml_ext)
+  string(REPLACE ";" " " cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
+endif()
+
+# Torch's include path stays off this target: its bundled pybind11 rejects the target macro.
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
+target_link_libraries(_C PRIVATE rdfml_isa)
+target_compile_definitions(
+  _C PRIVATE RDFML_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+             RDFML_TORCH_VERSION="${torch_version}" RDFML_CUDA_ARCHITECTURES="${cuda_architectures}")
+install(TARGETS _C DESTINATION rdfml_ext)

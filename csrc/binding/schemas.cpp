@@ -1,0 +1,26 @@
+// These ops are private to the package: rdfml_ext.ops adds the checks and the autograd.
+#include <torch/csrc/stable/library.h>
+
+STABLE_TORCH_LIBRARY(rdfml, m) {
+  m.def("moments(Tensor x) -> Tensor");
+  m.def("bn_stat_loss(Tensor x, Tensor running_mean, Tensor running_var) -> (Tensor, Tensor, Tensor)");
+  m.def("moments_backward(Tensor x, Tensor stats, Tensor grad_stats, Tensor? factor) -> Tensor");
+  m.def("block(Tensor x, Tensor affine, bool with_stats) -> (Tensor, Tensor, Tensor)");
+  m.def("block_reduce(Tensor grad_y, Tensor winner, Tensor x, Tensor centre) -> Tensor");
+  m.def(
+      "block_backward(Tensor grad_y, Tensor winner, Tensor affine, Tensor x, Tensor? stats, "
+      "Tensor? grad_stats) -> Tensor");
+  m.def(
+      "proto(Tensor support, Tensor labels, Tensor query, int n_way, int metric, "
+      "bool check_labels) -> (Tensor, Tensor, Tensor)");
+  m.def(
+      "proto_backward(Tensor grad_logits, Tensor labels, Tensor query, Tensor logits, "
+      "Tensor prototypes, Tensor inverse_norms, int metric) -> (Tensor, Tensor)");
+  m.def(
+      "pgd_step(Tensor adv, Tensor clean, Tensor grad, float step_size, float eps, bool l2, "
+      "float low, float high) -> Tensor");
+  m.def(
+      "pgd_step_into(Tensor(a!) out, Tensor adv, Tensor clean, Tensor grad, float step_size, "
+      "float eps, bool l2, float low, float high) -> ()");
+  m.def("thin_conv(Tensor x, Tensor weight) -> Tensor");
+}

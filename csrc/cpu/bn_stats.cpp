@@ -1,0 +1,161 @@
+#include "common/bn_stats.h"
+
+#include "cpu/channel_sums.h"
+
+namespace rdfml::RDFML_ISA {
+namespace {
+
+// Adds the deviations of `size` adjacent values from the pivot, and their squares, to two doubles.
+template <class T>
+RDFML_INLINE void add_plane(const T* x, int64_t size, Acc<T> pivot, double& total,
+                            double& squares) {
+  constexpr int kChains = 4, kStride = kChains * kLanes<T>;  // Independent sums hide FMA latency.
+  for (int64_t first = 0; first < size; first += kRun * kStride) {
+    const int64_t last = lesser(size, first + kRun * kStride);
+    Vec<T> s[kChains] = {}, q[kChains] = {};
+    int64_t i = first;
+    for (; i + kStride <= last; i += kStride) {
+      for (int j = 0; j < kChains; ++j) {
+        const Vec<T> d = load(x + i + j * kLanes<T>, kLanes<T>) - pivot;
+        s[j] += d;
+        q[j] += d * d;
+      }
+    }
+    for_each_vector<T>(last - i, [&](int64_t at, int64_t n) RDFML_INLINE_LAMBDA {
+      const Vec<T> d = keep_first<T>(load(x + i + at, n) - pivot, n);
+      s[0] += d;
+      q[0] += d * d;
+    });
+    total += sum((s[0] + s[1]) + (s[2] + s[3]));
+    squares += sum((q[0] + q[1]) + (q[2] + q[3]));
+  }
+}
+
+// Planes shorter than this are summed as the columns of an (outer, channels * inner) matrix, which
+// spares a sum across lanes for each of them.
+constexpr int64_t kShortPlane = 64;
+
+template <class T>
+void column_moments(const Moments& a, Context& context) {
+  const auto [outer, channels, inner] = a.shape;
+  const int64_t columns = channels * inner;
+  const T* x = static_cast<const T*>(a.x);
+  const Acc<T>* pivots = channel_pivots(x, a.shape, context);
+  Acc<T>* column_pivots = context.scratch<Acc<T>>(columns);
+  for (int64_t c = 0; c < channels; ++c) {
+    for (int64_t i = 0; i < inner; ++i) column_pivots[c * inner + i] = pivots[c];
+  }
+  // Columns go in strips whose sums fit in L1.
+  const Partition rows(outer, greater(32, kElementsPerThread / columns), 32);
+  const Partition strips(channels, inner == 1 ? channels : 1024 / inner, channels);
+  const ChannelSums sums(context, rows.parts, channels);
+  parallel_for(rows.parts * strips.parts, rows.step * strips.step * inner, [=](int64_t task) {
+    const int64_t part = task / strips.parts, strip = task % strips.parts;
+    const T* first = x + rows.begin(part) * columns;
+    const int64_t count = rows.end(part) - rows.begin(part);
+    if (inner == 1) return add_rows(first, count, columns, columns, pivots, sums.cleared(part));
+    const int64_t begin = strips.begin(strip), width = (strips.end(strip) - begin) * inner;
+    double local[2 * 1024] = {};
+    add_rows(first + begin * inner, count, width, columns, column_pivots + begin * inner, local);
+    for (int64_t c = begin; c < strips.end(strip); ++c) {
+      double total = 0, squares = 0;
+      for (int64_t i = (c - begin) * inner; i < (c - begin + 1) * inner; ++i) {
+        total += local[i];
+        squares += local[width + i];
+      }
+      sums.of(part)[c] = total;
+      sums.of(part)[channels + c] = squares;
+    }
+  });
+  sums.finish(pivots, a.shape.count(), a.stats);
+}
+
+template <class T>
+void plane_moments(const Moments& a, Context& context) {
+  const int64_t channels = a.shape.channels, inner = a.shape.inner;
+  const T* x = static_cast<const T*>(a.x);
+  const Acc<T>* pivots = channel_pivots(x, a.shape, context);
+  // A task is a few samples by a few channels, so even a single sample is shared out.
+  const Partition samples(a.shape.outer, kElementsPerThread / (channels * inner), 32);
+  const Partition groups(channels, kElementsPerThread / inner);
+  const ChannelSums sums(context, samples.parts, channels);
+  parallel_for(samples.parts * groups.parts, samples.step * groups.step * inner, [=](int64_t task) {
+    const int64_t part = task / groups.parts, group = task % groups.parts;
+    double *total = sums.of(part), *squares = total + channels;
+    for (int64_t c = groups.begin(group); c < groups.end(group); ++c) total[c] = squares[c] = 0;
+    for (int64_t n = samples.begin(part); n < samples.end(part); ++n) {
+      for (int64_t c = groups.begin(group); c < groups.end(group); ++c) {
+        add_plane(x + (n * channels + c) * inner, inner, pivots[c], total[c], squares[c]);
+      }
+    }
+  });
+  sums.finish(pivots, a.shape.count(), a.stats);
+}
+
+template <class T>
+void moments_backward(const MomentsBackward& a, Context& context) {
+  const int64_t channels = a.shape.channels, inner = a.shape.inner;
+  const T* x = static_cast<const T*>(a.x);
+  T* grad = static_cast<T*>(a.grad_x);
+  const MomentLines<Acc<T>> lines(a.stats, a.grad_stats, a.factor.data ? a.factor[0] : 1, a.shape,
+                                  context);
+  if (inner == 1) {
+    return parallel_for(a.shape.outer, channels, [=](int64_t row) {
+      for_each_vector<T>(channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+        const auto [centre, offset, slope] = lines.at(c, n);
+        const int64_t at = row * channels + c;
+        store(grad + at, offset + slope * (load(x + at, n) - centre), n);
+      });
+    });
+  }
+  const Partition groups(channels, kElementsPerThread / inner);
+  parallel_for(a.shape.outer * groups.parts, groups.step * inner, [=](int64_t task) {
+    const int64_t sample = task / groups.parts, group = task % groups.parts;
+    for (int64_t c = groups.begin(group); c < groups.end(group); ++c) {
+      const Acc<T> centre = lines.centre[c], offset = lines.offset[c], slope = lines.slope[c];
+      const int64_t plane = (sample * channels + c) * inner;
+      for_each_vector<T>(inner, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
+        store(grad + plane + i, offset + slope * (load(x + plane + i, n) - centre), n);
+      });
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+void run(const Moments& a, Context& context) {
+  dispatch(a.dtype, [&](auto type) {
+    using T = decltype(type);
+    a.shape.inner <= kShortPlane ? column_moments<T>(a, context) : plane_moments<T>(a, context);
+  });
+}
+
+template <>
+void run(const StatGap& a, Context&) {
+  double loss = 0;
+  for (int moment = 0; moment < 2; ++moment) {
+    const AnyArray target = moment == 0 ? a.running_mean : a.running_var;
+    double* gap = a.grad_stats + moment * a.channels;
+    double squares = 0;
+    for (int64_t c = 0; c < a.channels; ++c) {
+      gap[c] = a.stats[moment * a.channels + c] - target[c];
+      squares += gap[c] * gap[c];
+    }
+    const double norm = sqrt(squares);
+    for (int64_t c = 0; c < a.channels; ++c) gap[c] = norm_gradient(gap[c], norm);
+    loss += norm;
+  }
+  if (a.dtype == DType::Double) {
+    *static_cast<double*>(a.loss) = loss;
+  } else {
+    *static_cast<float*>(a.loss) = static_cast<float>(loss);
+  }
+}
+
+template <>
+void run(const MomentsBackward& a, Context& context) {
+  dispatch(a.dtype, [&](auto type) { moments_backward<decltype(type)>(a, context); });
+}
+
+}  // namespace rdfml::RDFML_ISA

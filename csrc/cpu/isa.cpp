@@ -1,0 +1,33 @@
+#include "cpu/isa.h"
+
+#include <atomic>
+#include <stdexcept>
+
+namespace rdfml {
+
+Isa best_isa() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::Baseline;
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl")) {
+    return Isa::Avx2;
+  }
+  return __builtin_cpu_supports("avx512bf16") ? Isa::Avx512Bf16 : Isa::Avx512;
+#else
+  return Isa::Baseline;
+#endif
+}
+
+namespace {
+std::atomic<Isa> selected{best_isa()};
+}
+
+Isa current_isa() { return selected.load(std::memory_order_relaxed); }
+
+void set_isa(Isa isa) {
+  if (isa > best_isa()) throw std::invalid_argument("this processor lacks that instruction set");
+  selected = isa;
+}
+
+}  // namespace rdfml

@@ -1,0 +1,47 @@
+#include "cpu/runtime.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include "common/block.h"
+#include "common/bn_stats.h"
+#include "common/pgd.h"
+#include "common/proto.h"
+#include "common/thin_conv.h"
+#include "cpu/isa.h"
+
+namespace rdfml {
+
+void parallel_ranges(int64_t tasks, int64_t grain, RangeFunction function, const void* closure) {
+  if (tasks <= grain) return function(closure, 0, tasks);
+  torch::stable::parallel_for(0, tasks, grain,
+                              [=](int64_t begin, int64_t end) { function(closure, begin, end); });
+}
+
+template <class Args>
+void launch(const Args& args, Context& context) {
+  switch (current_isa()) {
+#ifdef __x86_64__
+    case Isa::Avx512Bf16:
+      return avx512_bf16::run(args, context);
+    case Isa::Avx512:
+      return avx512::run(args, context);
+    case Isa::Avx2:
+      return avx2::run(args, context);
+#endif
+    default:
+      return baseline::run(args, context);
+  }
+}
+
+template void launch(const Moments&, Context&);
+template void launch(const StatGap&, Context&);
+template void launch(const MomentsBackward&, Context&);
+template void launch(const BlockForward&, Context&);
+template void launch(const BlockReduce&, Context&);
+template void launch(const BlockBackward&, Context&);
+template void launch(const ProtoForward&, Context&);
+template void launch(const ProtoBackward&, Context&);
+template void launch(const PgdStep&, Context&);
+template void launch(const ThinConv&, Context&);
+
+}  // namespace rdfml

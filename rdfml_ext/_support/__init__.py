@@ -1,0 +1,1 @@
+"""Small tools that every layer may use: errors, seeds, files, ranks and devices."""

@@ -1,0 +1,72 @@
+"""Where and at what precision models run, and how to borrow a user's model."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch import nn
+
+from rdfml_ext._support.errors import InputError, check_choice, first_line
+
+Device = str | torch.device
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+def resolve_device(device: Device | None) -> torch.device:
+    """`device`, checked; by default the current GPU, or the CPU where there is none."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device {str(device)!r} cannot be used: {first_line(error)}") from None
+
+
+def device_of(module: nn.Module) -> torch.device:
+    first = next(itertools.chain(module.parameters(), module.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+@functools.cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16. Emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    check_choice("precision", precision, ("auto", "float32", "bfloat16"))
+    enabled = has_bfloat16(device) if precision == "auto" else precision == "bfloat16"
+    # The cache would hand out stale weights after an optimiser step inside the block.
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode, and give each layer its own mode back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Eval mode, with no gradient computed for any parameter."""
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad = False
+    try:
+        with eval_mode(model):
+            yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad = True

@@ -1,0 +1,72 @@
+"""Reading users' text files, and writing files that are whole or absent."""
+
+import json
+import os
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from rdfml_ext._support.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+MAX_TEXT_BYTES = 64 << 20
+_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__"}
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """A folder's entries in a portable order, less what operating systems and editors leave."""
+    entries = (p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _CLUTTER)
+    return sorted(entries, key=lambda path: canonical(path.name))
+
+
+def canonical(name: str) -> str:
+    """One spelling for accents, which macOS stores decomposed."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _read_bytes(path: Path) -> bytes:
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MB")
+    return path.read_bytes()
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 or UTF-16 text, with or without a byte-order mark."""
+    data = _read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 (byte {error.start}); save it as UTF-8") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: expected a JSON object at the top")
+    return value
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """After a crash or a full disk, `path` holds either its old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_atomically(path, (json.dumps(value, indent=1) + "\n").encode())

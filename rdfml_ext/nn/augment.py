@@ -1,0 +1,46 @@
+"""Random shifts and mirror images, differentiable and free of host synchronisation."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Jitter:
+    """For each image, which source row and column each of its rows and columns shows."""
+
+    rows: Tensor  # (*, size)
+    columns: Tensor
+
+    @staticmethod
+    def draw(
+        shape: tuple[int, ...], size: int, rng: torch.Generator, *, reach: int, flip: bool = True
+    ) -> "Jitter":
+        """Shifts of up to `reach` pixels; what they uncover shows the image reflected."""
+        shifted = torch.arange(size) + torch.randint(-reach, reach + 1, (2, *shape, 1), generator=rng)
+        rows, columns = size - 1 - (size - 1 - shifted.abs()).abs()
+        mirrored = torch.rand(*shape, 1, generator=rng) < (0.5 if flip else 0.0)
+        return Jitter(rows, torch.where(mirrored, size - 1 - columns, columns))
+
+    def to(self, device: torch.device) -> "Jitter":
+        return Jitter(self.rows.to(device), self.columns.to(device))
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Apply to (*, C, size, size) images."""
+        if images.requires_grad:
+            # A gather's gradient is a scatter: slow on a CPU, and unordered on a GPU.
+            positions = torch.arange(images.shape[-1], device=images.device)
+            rows = (self.rows[..., None, :, None] == positions).to(images.dtype)
+            columns = (self.columns[..., None, None, :] == positions[:, None]).to(images.dtype)
+            return rows @ images @ columns
+        pixels = self.rows[..., None, :, None] * images.shape[-1] + self.columns[..., None, None, :]
+        flat = images.flatten(-2)
+        return flat.gather(-1, pixels.flatten(-2).expand(flat.shape)).view(images.shape)
+
+
+def shift_and_flip(images: Tensor, rng: torch.Generator, flip: bool = True) -> Tensor:
+    """Move each of (*, C, size, size) images by up to an eighth of its side, and mirror half."""
+    size = images.shape[-1]
+    jitter = Jitter.draw(images.shape[:-3], size, rng, reach=size // 8, flip=flip)
+    return jitter.to(images.device)(images)

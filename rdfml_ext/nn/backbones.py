@@ -1,0 +1,99 @@
+"""The two standard few-shot backbones. Both take normalised images."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rdfml_ext._support.errors import check_count
+from rdfml_ext.nn.block import ConvBlock
+from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
+
+MAX_WIDTH = 1024
+MAX_CLASSES = 100_000
+
+
+def _classifier(features: int, num_classes: int | None) -> nn.Module:
+    if num_classes is None:
+        return nn.Identity()
+    check_count("num_classes", num_classes, 2, MAX_CLASSES)
+    return nn.Linear(features, num_classes)
+
+
+class Conv4(nn.Module):
+    """Four blocks of 3x3 convolution, BatchNorm, ReLU and 2x2 max-pooling, flattened.
+
+    Args:
+        width: The channels of every block, or of each of the four.
+        num_classes: The size of a linear classifier on top; None gives the features.
+    """
+
+    def __init__(
+        self,
+        width: int | Sequence[int] = 32,
+        num_classes: int | None = None,
+        *,
+        input_size: int = 32,
+        in_channels: int = 3,
+    ) -> None:
+        super().__init__()
+        widths = list(width) if isinstance(width, list | tuple) else [width] * 4
+        check_count("the number of widths", len(widths), 4, 4)
+        for channels in widths:
+            check_count("width", channels, 1, MAX_WIDTH)
+        check_count("input_size", input_size, 16, MAX_IMAGE_SIZE)
+        check_count("in_channels", in_channels, 1, 3)
+        self.features = nn.Sequential(
+            *(
+                ConvBlock(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after))
+                for before, after in itertools.pairwise([in_channels, *widths])
+            )
+        )
+        self.classifier = _classifier(widths[-1] * (input_size // 16) ** 2, num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(self.features(x).flatten(1))
+
+
+class _Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+
+        def normalised(channels: int, size: int) -> list[nn.Module]:
+            conv = nn.Conv2d(channels, after, size, padding=size // 2, bias=False)
+            return [conv, nn.BatchNorm2d(after)]
+
+        self.main = nn.Sequential(
+            *normalised(before, 3),
+            nn.LeakyReLU(0.1, inplace=True),
+            *normalised(after, 3),
+            nn.LeakyReLU(0.1, inplace=True),
+            *normalised(after, 3),
+        )
+        self.shortcut = nn.Sequential(*normalised(before, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The activation is increasing, so it can follow the pooling, on a quarter of the values.
+        return F.leaky_relu(F.max_pool2d(self.main(x) + self.shortcut(x), 2), 0.1)
+
+
+class ResNet12(nn.Module):
+    """Four residual blocks of 1, 2.5, 5 and 10 times `width` channels, averaged over space."""
+
+    def __init__(
+        self, width: int = 64, num_classes: int | None = None, *, input_size: int = 32, in_channels: int = 3
+    ) -> None:
+        super().__init__()
+        check_count("width", width, 1, MAX_WIDTH // 8)
+        check_count("input_size", input_size, 16, MAX_IMAGE_SIZE)
+        check_count("in_channels", in_channels, 1, 3)
+        widths = [in_channels, width, width * 5 // 2, width * 5, width * 10]
+        self.features = nn.Sequential(*itertools.starmap(_Residual, itertools.pairwise(widths)))
+        self.classifier = _classifier(widths[-1], num_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(self.features(x).mean((2, 3)))
+
+
+BACKBONES: dict[str, type[Conv4] | type[ResNet12]] = {"conv4": Conv4, "resnet12": ResNet12}

@@ -1,0 +1,56 @@
+"""TEAPOT's conditional generator."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rdfml_ext.ops.thin_conv import conv3x3
+
+
+class UpsampleConv(nn.Module):
+    """Nearest upsampling by two, then a 3x3 convolution without bias.
+
+    Computed as the equal stride-2 transposed convolution with a 4x4 kernel, which takes 2.25 times
+    fewer operations and never builds the upsampled tensor.
+    """
+
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(after, before, 3, 3).normal_(0, 0.02))
+
+    def forward(self, x: Tensor) -> Tensor:
+        padded = F.pad(self.weight.transpose(0, 1).flip(2, 3), (1, 1, 1, 1))
+        rows = padded[:, :, 1:] + padded[:, :, :-1]
+        return F.conv_transpose2d(x, rows[..., 1:] + rows[..., :-1], stride=2, padding=1)
+
+
+class ConditionalGenerator(nn.Module):
+    """(N, noise_dim) noise and (N,) labels to (N, 3, size, size) images; `size` divides by four.
+
+    This is table 5 of the TEAPOT paper, less the biases that a BatchNorm would cancel.
+    """
+
+    def __init__(self, classes: int, size: int = 32, width: int = 64, noise_dim: int = 256) -> None:
+        super().__init__()
+        self.classes, self.side = classes, size // 4
+        self.from_noise = nn.Linear(noise_dim, width * self.side**2)
+        self.from_label = nn.Linear(classes, width * self.side**2)
+        self.body = nn.Sequential(
+            nn.BatchNorm2d(2 * width, track_running_stats=False),
+            UpsampleConv(2 * width, 2 * width),
+            nn.BatchNorm2d(2 * width, track_running_stats=False),
+            nn.LeakyReLU(0.2, inplace=True),
+            UpsampleConv(2 * width, width),
+            nn.BatchNorm2d(width, track_running_stats=False),
+            nn.LeakyReLU(0.2, inplace=True),
+        )
+        self.to_image = nn.Conv2d(width, 3, 3, padding=1)
+        for layer in (self.from_noise, self.from_label, self.to_image):
+            nn.init.normal_(layer.weight, 0, 0.02)
+
+    def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
+        one_hot = labels[:, None] == torch.arange(self.classes, device=labels.device)
+        maps = self.from_noise(noise), self.from_label(one_hot.to(noise.dtype))
+        x = torch.cat([m.view(len(m), self.side, self.side, -1) for m in maps], 3)
+        x = self.body(x.permute(0, 3, 1, 2))
+        return conv3x3(x, self.to_image.weight, self.to_image.bias).sigmoid()

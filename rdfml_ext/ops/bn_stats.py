@@ -1,0 +1,98 @@
+"""Per-channel moments, and their distance from a BatchNorm layer's running statistics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rdfml_ext.ops import _checks, reference
+from rdfml_ext.ops._backend import runs_natively
+from rdfml_ext.ops._checks import acc_dtype
+from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, shapes_of
+
+
+def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance of each channel, from one read of `x`.
+
+    Args:
+        x: (N, C, *), not empty. Contiguous and channels-last tensors are not copied.
+
+    Returns:
+        Two (C,) tensors: float64 for float64 input, and otherwise float32. A NaN makes both
+        moments of its channel NaN. An infinity makes the mean infinite and the variance NaN.
+    """
+    _checks.check_moments(x)
+    if not runs_natively(x):
+        return reference.channel_moments(x)
+    mean, var = _Moments.apply(x).to(acc_dtype(x))
+    return mean, var
+
+
+def bn_stat_loss(x: Tensor, running_mean: Tensor, running_var: Tensor) -> Tensor:
+    """`|mean - running_mean|_2 + |var - running_var|_2`, over the channels of `x`.
+
+    Reads `x` once forward and once backward, and stays accurate when the mean dwarfs the spread.
+
+    Args:
+        x: (N, C, *), not empty. Contiguous and channels-last tensors are not copied.
+        running_mean, running_var: (C,), of any float dtype.
+
+    Returns:
+        A scalar: float64 for float64 `x`, and otherwise float32. It is NaN if `x` holds a NaN or
+        an infinity. A term whose norm is zero has zero gradient.
+    """
+    _checks.check_bn_stats(x, running_mean, running_var)
+    if not runs_natively(x):
+        return reference.bn_stat_loss(x, running_mean, running_var)
+    return _StatLoss.apply(x, running_mean, running_var)
+
+
+class _Moments(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        stats = kernels.moments.default(x)
+        ctx.save_for_backward(x, stats)
+        return stats
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        x, stats = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            grads = grad.to(acc_dtype(x)).unbind()
+            return reference_gradients(reference.channel_moments, (x,), grads)[0]
+        return kernels.moments_backward.default(x, stats, grad, None)
+
+
+class _StatLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, running_mean: Tensor, running_var: Tensor) -> Tensor:
+        loss, stats, grad_stats = kernels.bn_stat_loss.default(x, running_mean, running_var)
+        ctx.save_for_backward(x, running_mean, running_var, stats, grad_stats)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, running_mean, running_var, stats, grad_stats = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return reference_gradients(reference.bn_stat_loss, (x, running_mean, running_var), grad)
+        for_x, for_mean, for_var = ctx.needs_input_grad
+        return (
+            kernels.moments_backward.default(x, stats, grad_stats, grad) if for_x else None,
+            (-grad * grad_stats[0]).to(running_mean.dtype) if for_mean else None,
+            (-grad * grad_stats[1]).to(running_var.dtype) if for_var else None,
+        )
+
+
+@shapes_of("moments")
+def _moments_shapes(x: Tensor) -> Tensor:
+    return x.new_empty((2, x.shape[1]), dtype=torch.float64)
+
+
+@shapes_of("bn_stat_loss")
+def _loss_shapes(x: Tensor, running_mean: Tensor, running_var: Tensor) -> tuple[Tensor, ...]:
+    return x.new_empty((), dtype=acc_dtype(x)), _moments_shapes(x), _moments_shapes(x)
+
+
+@shapes_of("moments_backward")
+def _backward_shapes(x: Tensor, *_: Any) -> Tensor:
+    return dense_empty(x)
