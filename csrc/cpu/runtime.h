@@ -25,8 +25,9 @@ void parallel_ranges(int64_t tasks, int64_t grain, RangeFunction function, const
 // Calls body(task) for each task in [0, tasks) on torch's threads; each touches `cost` elements.
 template <class F>
 void parallel_for(int64_t tasks, int64_t cost, const F& body) {
-  const auto range = [](const void* closure, int64_t begin, int64_t end) {
-    const F local = *static_cast<const F*>(closure);  // A copy cannot alias the body's stores.
+  const auto range = [](const void* closure, int64_t begin, int64_t end) __attribute__((flatten)) {
+    // Inlined and copied, what the body captures can stay in registers across its stores.
+    const F local = *static_cast<const F*>(closure);
     for (int64_t task = begin; task < end; ++task) local(task);
   };
   parallel_ranges(tasks, ceil_div(kElementsPerThread, greater(cost, 1)), range, &body);

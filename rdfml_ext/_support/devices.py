@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from rdfml_ext._support.errors import InputError, check_choice, first_line
 
@@ -25,9 +26,9 @@ def resolve_device(device: Device | None) -> torch.device:
         raise InputError(f"device {str(device)!r} cannot be used: {first_line(error)}") from None
 
 
-def device_of(module: nn.Module) -> torch.device:
+def device_of(module: nn.Module, default: Device = "cpu") -> torch.device:
     first = next(itertools.chain(module.parameters(), module.buffers()), None)
-    return torch.device("cpu") if first is None else first.device
+    return torch.device(default) if first is None else first.device
 
 
 @functools.cache
@@ -70,3 +71,20 @@ def frozen(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad = True
+
+
+@contextmanager
+def batch_statistics(model: nn.Module) -> Iterator[None]:
+    """`frozen`, except that BatchNorm normalises with each batch, and remembers nothing of it."""
+    layers = [(m, m.momentum) for m in model.modules() if isinstance(m, _BatchNorm)]
+    counters = [(c, c.clone()) for m, _ in layers if (c := m.num_batches_tracked) is not None]
+    with frozen(model):
+        for layer, _ in layers:
+            layer.training, layer.momentum = True, 0.0
+        try:
+            yield
+        finally:
+            for layer, momentum in layers:
+                layer.training, layer.momentum = False, momentum
+            for counter, value in counters:
+                counter.copy_(value)

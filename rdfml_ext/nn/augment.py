@@ -44,3 +44,12 @@ def shift_and_flip(images: Tensor, rng: torch.Generator, flip: bool = True) -> T
     size = images.shape[-1]
     jitter = Jitter.draw(images.shape[:-3], size, rng, reach=size // 8, flip=flip)
     return jitter.to(images.device)(images)
+
+
+def fade_colours(images: Tensor, most: float, rng: torch.Generator) -> Tensor:
+    """Move each of (*, 3, H, W) images towards its grey version, by a random share up to `most`."""
+    if most == 0:
+        return images
+    share = most * torch.rand(*images.shape[:-3], 1, 1, 1, generator=rng)
+    red, green, blue = images.split(1, -3)
+    return images.lerp((red + green + blue) / 3, share.to(images))

@@ -1,0 +1,51 @@
+"""The moves that attacks and adversarial training are made of."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rdfml_ext._support.errors import InputError
+from rdfml_ext.ops import pgd_step
+
+Objective = Callable[[Tensor], Tensor]
+
+
+def gradient_of(loss: Tensor, images: Tensor) -> Tensor:
+    grad = torch.autograd.grad(loss, images, allow_unused=True)[0] if loss.requires_grad else None
+    if grad is None:
+        raise InputError("the model's output has no gradient to its input, so it cannot be attacked")
+    return grad
+
+
+def random_offset(like: Tensor, eps: float, norm: str, rng: torch.Generator) -> Tensor:
+    """A uniform draw from each sample's ball."""
+    if norm == "linf":
+        offset = torch.empty(like.shape).uniform_(-eps, eps, generator=rng)
+    else:
+        offset = torch.randn(len(like), like[0].numel(), generator=rng)
+        radius = eps * torch.rand(len(like), 1, generator=rng) ** (1 / offset.shape[1])
+        offset = (offset * radius / offset.norm(dim=1, keepdim=True)).view(like.shape)
+    return offset.to(like)
+
+
+@torch.enable_grad()
+def ascend(objective: Objective, start: Tensor, clean: Tensor, *, steps: int, step_size: float, eps: float) -> Tensor:
+    """L-inf PGD on a scalar objective, returning the last iterate."""
+    adv = start.detach().clamp(0, 1)
+    for _ in range(steps):
+        grad = gradient_of(objective(adv.requires_grad_()), adv)
+        adv = pgd_step(adv.detach(), clean, grad, step_size=step_size, eps=eps)
+    return adv
+
+
+def random_start_fgsm(objective: Objective, clean: Tensor, eps: float, rng: torch.Generator) -> Tensor:
+    """Wong et al. (2020): noise in the ball, one step of 1.25 eps, and projection."""
+    start = clean + random_offset(clean, eps, "linf", rng)
+    return ascend(objective, start, clean, steps=1, step_size=1.25 * eps, eps=eps)
+
+
+def n_fgsm(objective: Objective, clean: Tensor, eps: float, rng: torch.Generator) -> Tensor:
+    """De Jorge et al. (2022): noise of twice the radius, one step of eps, and no projection."""
+    start = clean + random_offset(clean, 2 * eps, "linf", rng)
+    return ascend(objective, start, clean, steps=1, step_size=eps, eps=1.0)

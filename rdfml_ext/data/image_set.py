@@ -1,0 +1,141 @@
+"""Labelled images."""
+
+import copy
+import functools
+import zlib
+from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from rdfml_ext._support.errors import InputError
+from rdfml_ext.data import sources
+
+
+def label_values(labels: Any) -> list[Any]:
+    """Labels as plain Python values, from a list, an array or a tensor."""
+    values = labels.tolist() if hasattr(labels, "tolist") else labels
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    if not all(isinstance(value, Hashable) and value == value for value in values):
+        raise InputError("labels must hold one string or number for each image")
+    return values
+
+
+def distinct(labels: Iterable[Any]) -> list[Any]:
+    return sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+
+
+class ImageSet(Dataset[tuple[Tensor, Any]]):
+    """Images and their labels. Item `i` is a (3, size, size) image in [0, 1] and its label.
+
+    Args:
+        images: An array or tensor (uint8, or floats in [0, 1]), or a list of image files.
+        labels: One string or number an image.
+
+    Attributes:
+        classes: The distinct labels, sorted.
+        targets: (N,) int64, each image's position in `classes`.
+    """
+
+    def __init__(self, images: Any, labels: Any, *, image_size: int | None = None) -> None:
+        values = label_values(labels)
+        if len(images) != len(values):
+            raise InputError(f"there are {len(images)} images, but {len(values)} labels")
+        if not values:
+            raise InputError("there are no images")
+        self._source: sources.Source
+        if isinstance(images, Dataset):
+            self._source = sources.from_torch_dataset(images)
+        elif isinstance(images[0], str | Path):
+            self._source = sources.from_files([Path(path) for path in images])
+        else:
+            self._source = sources.InMemory(images)
+        self.classes = distinct(values)
+        position = {label: index for index, label in enumerate(self.classes)}
+        self.targets = torch.tensor([position[label] for label in values])
+        self._rows, self._image_size = torch.arange(len(values)), image_size
+
+    @staticmethod
+    def of(data: Any) -> "ImageSet":
+        """From an `ImageSet`, an (images, labels) pair, or a `Dataset` of (image, label) items."""
+        if isinstance(data, ImageSet):
+            return data
+        if isinstance(data, tuple) and len(data) == 2:
+            return ImageSet(*data)
+        if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+            dataset: Any = data
+            labels = getattr(dataset, "targets", None)  # torchvision's, which spares decoding
+            if labels is None or getattr(dataset, "target_transform", None) is not None:
+                labels = [dataset[index][1] for index in range(len(dataset))]
+            return ImageSet(dataset, labels)
+        raise InputError(
+            "expected labelled images (such as load_dataset(...).test, an indexable Dataset or an "
+            f"(images, labels) pair), not {type(data).__name__}"
+        )
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
+        label = self.classes[int(self.targets[index])]
+        return self.load(torch.tensor([index]))[0], label
+
+    def __repr__(self) -> str:
+        return f"ImageSet({len(self)} images, {len(self.classes)} classes)"
+
+    @property
+    def image_size(self) -> int:
+        return self._image_size or self._source.size
+
+    def load(self, indices: Tensor, size: int | None = None) -> Tensor:
+        """(*indices.shape, 3, size, size) floats in [0, 1]; by default at `image_size`."""
+        images = self._source.read(self._rows[indices.flatten()], size or self.image_size)
+        return images.unflatten(0, indices.shape)
+
+    @functools.cached_property
+    def members(self) -> tuple[Tensor, ...]:
+        """The indices of each class's images."""
+        counts = self.targets.bincount(minlength=len(self.classes))
+        return self.targets.argsort(stable=True).split(counts.tolist())
+
+    def subset(self, classes: Sequence[int], per_class: int | None = None) -> "ImageSet":
+        """The classes at these positions, with at most `per_class` evenly spaced images of each."""
+        positions = sorted(classes)
+        kept = [self.members[position] for position in positions]
+        if per_class is not None:
+            kept = [m[torch.arange(per_class) * len(m) // per_class] if len(m) > per_class else m for m in kept]
+        result = copy.copy(self)
+        del result.members
+        result.classes = [self.classes[position] for position in positions]
+        result.targets = torch.repeat_interleave(torch.tensor([len(m) for m in kept]))
+        result._rows = self._rows[torch.cat(kept)]
+        return result
+
+    def require(self, ways: int, per_class: int, what: str = "the data") -> None:
+        """Raise unless episodes of this shape can be drawn."""
+        if len(self.classes) < ways:
+            raise InputError(f"{what} has {len(self.classes)} classes, but {ways}-way tasks need {ways}")
+        for label, members in zip(self.classes, self.members, strict=True):
+            if len(members) < per_class:
+                raise InputError(
+                    f"class {label!r} of {what} has {len(members)} images, but a task needs {per_class}"
+                )
+
+    def describe(self) -> dict[str, Any]:
+        """Enough to tell whether a resumed run was given the same data."""
+        sample = self.load(torch.stack([members[0] for members in self.members[:64]]))
+        checksum = zlib.crc32((sample * 255).round().byte().contiguous().numpy())
+        return {"images": len(self), "classes": list(map(str, self.classes)), "checksum": checksum}
+
+
+def check_disjoint(parts: dict[str, Iterable[Any]]) -> None:
+    seen: dict[Any, str] = {}
+    for part, classes in parts.items():
+        for label in classes:
+            if seen.setdefault(label, part) != part:
+                raise InputError(
+                    f"class {label!r} is in both {seen[label]} and {part}, which would inflate the score"
+                )

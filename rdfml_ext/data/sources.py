@@ -1,0 +1,94 @@
+"""Where an `ImageSet`'s pixels come from: memory, files, or a torch `Dataset`."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from rdfml_ext._support.errors import InputError
+from rdfml_ext.data.images import from_pillow, read_image, to_floats
+from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, check_images, resize
+
+CACHE_BYTES = 512 << 20
+_DEFAULT_SIZE_CAP = 224
+
+
+class Source(Protocol):
+    @property
+    def size(self) -> int:
+        """The side to use when the consumer names none."""
+
+    def read(self, indices: Tensor, size: int) -> Tensor:
+        """(N, 3, size, size) floats in [0, 1]."""
+
+
+def as_nchw(images: Any) -> Tensor:
+    """A uint8 or [0, 1] float array, channels first, last or absent, as (N, 1 or 3, H, W)."""
+    tensor = torch.as_tensor(images).detach().cpu()
+    if tensor.dim() == 3:
+        tensor = tensor[:, None]
+    elif tensor.dim() == 4 and tensor.shape[1] not in (1, 3) and tensor.shape[3] in (1, 3):
+        tensor = tensor.permute(0, 3, 1, 2)
+    if not tensor.is_floating_point() and tensor.dtype != torch.uint8:
+        raise InputError(f"images must be uint8, or floats in [0, 1], not {tensor.dtype}")
+    if tensor.dim() != 4 or tensor.shape[1] not in (1, 3) or tensor.numel() == 0:
+        raise InputError(f"images must be (N, H, W, 3), (N, 3, H, W) or (N, H, W), not {tuple(tensor.shape)}")
+    if tensor.is_floating_point():
+        check_images(tensor)
+    return tensor
+
+
+class InMemory:
+    def __init__(self, images: Any) -> None:
+        self.images = as_nchw(images)
+        self.size = min(*self.images.shape[2:], MAX_IMAGE_SIZE)
+
+    def read(self, indices: Tensor, size: int) -> Tensor:
+        return resize(to_floats(self.images[indices]), size).clamp_(0, 1).expand(-1, 3, -1, -1)
+
+
+class OnDemand:
+    """Decodes an image when it is first asked for, and keeps up to `CACHE_BYTES` of them."""
+
+    def __init__(self, decode: Callable[[int, int | None], Tensor]) -> None:
+        self._decode = decode
+        self._cache: dict[tuple[int, int], Tensor] = {}
+        self._cached_bytes = 0
+        self._size: int | None = None
+
+    @property
+    def size(self) -> int:
+        if self._size is None:
+            self._size = min(*self._decode(0, None).shape[1:], _DEFAULT_SIZE_CAP)
+        return self._size
+
+    def read(self, indices: Tensor, size: int) -> Tensor:
+        return torch.stack([to_floats(self._one(index, size)) for index in indices.tolist()])
+
+    def _one(self, index: int, size: int) -> Tensor:
+        image = self._cache.get((index, size))
+        if image is None:
+            image = self._decode(index, size)
+            if self._cached_bytes + image.nbytes <= CACHE_BYTES:
+                self._cache[index, size] = image
+                self._cached_bytes += image.nbytes
+        return image
+
+
+def from_files(paths: Sequence[Path]) -> Source:
+    return OnDemand(lambda index, size: read_image(paths[index], size))
+
+
+def from_torch_dataset(dataset: Any) -> Source:
+    def decode(index: int, size: int | None) -> Tensor:
+        image = dataset[index][0]
+        if isinstance(image, Image.Image):
+            return from_pillow(image, size)
+        one = InMemory(image[None] if isinstance(image, Tensor) else np.asarray(image)[None])
+        return one.read(torch.tensor([0]), size or one.size)[0]
+
+    return OnDemand(decode)

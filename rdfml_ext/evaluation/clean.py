@@ -1,0 +1,128 @@
+"""Few-shot accuracy over many episodes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Precision, autocast, batch_statistics, device_of, frozen
+from rdfml_ext._support.errors import InputError, check_count
+from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.seeds import generator
+from rdfml_ext.data import Episodes, ImageSet, sample_episodes
+from rdfml_ext.learners import Head, Learner, learner_for
+from rdfml_ext.nn import Encoder
+
+_PIXELS_A_BATCH = 128 * 32 * 32  # A small network's activations then stay in cache.
+_EPISODES_A_BATCH = 50
+
+
+class Accuracy(NamedTuple):
+    """In percent: the mean over episodes, and the half-width of its 95% interval."""
+
+    mean: float
+    interval: float
+
+    @staticmethod
+    def of(fractions: Tensor | Sequence[float]) -> "Accuracy":
+        percent = 100 * torch.as_tensor(fractions, dtype=torch.float64)
+        spread = float(percent.std()) if len(percent) > 1 else 0.0
+        return Accuracy(float(percent.mean()), 1.96 * spread / len(percent) ** 0.5)
+
+    def __str__(self) -> str:
+        return f"{self.mean:.1f} ± {self.interval:.1f}"
+
+
+def draw_episodes(data: ImageSet, episodes: int, ways: int, shots: int, queries: int, seed: int) -> Episodes:
+    check_count("episodes", episodes, 1, 1_000_000)
+    check_count("ways", ways, 2)
+    check_count("shots", shots)
+    check_count("queries", queries)
+    data.require(ways, shots + queries)
+    return sample_episodes(data.members, episodes, ways, shots, queries, generator(seed, "episodes"))
+
+
+def input_size(encoder: nn.Module) -> int | None:
+    return encoder.input_size if isinstance(encoder, Encoder) else None
+
+
+@torch.no_grad()
+def embed_images(
+    features: Callable[[Tensor], Tensor], data: ImageSet, indices: Tensor, size: int | None, device: torch.device
+) -> Tensor:
+    """(N, D) float32 embeddings, computed a batch at a time."""
+    batch = max(16, _PIXELS_A_BATCH // (size or data.image_size) ** 2) * (1 if device.type == "cpu" else 8)
+    parts = [features(data.load(part, size).to(device)).flatten(1).float() for part in indices.split(batch)]
+    return torch.cat(parts)
+
+
+@torch.no_grad()
+def score_embeddings(embeddings: Tensor, tasks: Episodes, head: Head) -> Tensor:
+    """Each task's fraction of right answers; its indices point into `embeddings`."""
+    device, scores = embeddings.device, []
+    with torch.autocast(device.type, enabled=False):
+        for start in range(0, len(tasks), _EPISODES_A_BATCH):
+            part = tasks[start : start + _EPISODES_A_BATCH]
+            support, query = (nn.functional.embedding(i.to(device), embeddings) for i in (part.support, part.query))
+            logits = head.fit(support, part.support_labels.to(device), part.ways)(query)
+            scores.append((logits.argmax(-1).cpu() == part.query_labels).double().mean(1))
+    return torch.cat(scores)
+
+
+def _embedded_once(encoder: nn.Module, data: ImageSet, tasks: Episodes, head: Head) -> list[float]:
+    used, local = torch.cat([tasks.support, tasks.query], 1).unique(return_inverse=True)
+    embeddings = embed_images(encoder, data, used, input_size(encoder), device_of(encoder))
+    if not embeddings.isfinite().all():
+        raise InputError("the encoder gives NaN or infinite embeddings")
+    support, query = local.split([tasks.support.shape[1], tasks.query.shape[1]], 1)
+    return score_embeddings(embeddings, Episodes(tasks.classes, support, query), head).tolist()
+
+
+def _one_at_a_time(encoder: nn.Module, data: ImageSet, tasks: Episodes, learner: Learner) -> Iterator[float]:
+    size, device = input_size(encoder), device_of(encoder)
+    for i in progress_bar(range(len(tasks)), "episodes"):
+        support, query = (data.load(part[i], size).to(device) for part in (tasks.support, tasks.query))
+        score = learner.adapt(encoder, support, tasks.support_labels[i].to(device), tasks.ways)
+        yield float((score(query).argmax(1).cpu() == tasks.query_labels[i]).double().mean())
+
+
+def evaluate(
+    encoder: nn.Module,
+    data: Any,
+    *,
+    shots: int = 5,
+    ways: int = 5,
+    queries: int = 15,
+    episodes: int = 600,
+    head: Learner | str | None = None,
+    transductive: bool = False,
+    precision: Precision = "float32",
+    seed: int = 0,
+) -> Accuracy:
+    """Few-shot accuracy of `encoder`, on its own device. Ranks share the episodes.
+
+    Args:
+        data: An `ImageSet`, a `Dataset` of (image, label) items, or an (images, labels) pair.
+        queries: For each class of an episode.
+        head: "nearest-mean", "logistic" or a `Learner`; by default the encoder's own.
+        transductive: Let BatchNorm normalise with each support and query batch. A prediction then
+            depends on the other queries, so such figures do not compare with inductive ones.
+    """
+    images, learner = ImageSet.of(data), learner_for(encoder, head)
+    tasks = draw_episodes(images, episodes, ways, shots, queries, seed)
+    if transductive and not isinstance(learner, Head):
+        raise InputError(f"transductive evaluation needs a fixed encoder, which {learner.name} changes")
+
+    def work(mine: Sequence[int]) -> list[float]:
+        if not mine:
+            return []
+        part = tasks[torch.tensor(mine)]
+        if isinstance(learner, Head) and not transductive:
+            return _embedded_once(encoder, images, part, learner)
+        return list(_one_at_a_time(encoder, images, part, learner))
+
+    mode = batch_statistics if transductive else frozen
+    with torch.no_grad(), mode(encoder), autocast(device_of(encoder), precision):
+        return Accuracy.of(ranks.share_out(range(episodes), work))

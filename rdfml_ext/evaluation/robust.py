@@ -1,0 +1,93 @@
+"""Few-shot accuracy under attack. Each attack goes through the very head that is scored."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import device_of
+from rdfml_ext._support.errors import check_choice
+from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.seeds import derive_seed
+from rdfml_ext.attacks import CW, PGD, Attack, AutoAttack
+from rdfml_ext.data import ImageSet
+from rdfml_ext.evaluation.clean import Accuracy, draw_episodes, input_size
+from rdfml_ext.learners import FewShotClassifier, Learner
+
+ATTACKS: dict[str, type[Attack]] = {"pgd": PGD, "cw": CW, "autoattack": AutoAttack}
+Attacks = str | Sequence[str] | Mapping[str, Attack]
+
+
+class Robustness(NamedTuple):
+    clean: Accuracy
+    attacked: dict[str, Accuracy]
+    worst: Accuracy  # An image counts only if it withstands every attack.
+
+
+def _named(attacks: Attacks, eps: float, norm: str) -> dict[str, Attack]:
+    if isinstance(attacks, Mapping):
+        return dict(attacks)
+    names = [attacks] if isinstance(attacks, str) else attacks
+    for name in names:
+        check_choice("attack", name, ATTACKS)
+    return {name: ATTACKS[name](eps, norm) for name in names}
+
+
+def evaluate_robustness(
+    encoder: nn.Module,
+    data: Any,
+    *,
+    attacks: Attacks = ("pgd", "cw"),
+    eps: float = 8 / 255,
+    norm: str = "linf",
+    shots: int = 5,
+    ways: int = 5,
+    queries: int = 15,
+    episodes: int = 100,
+    head: Learner | str | None = None,
+    seed: int = 0,
+) -> Robustness:
+    """Accuracy with clean support images and attacked queries. Other arguments are `evaluate`'s.
+
+    Args:
+        attacks: Names ("pgd", "cw", "autoattack"), which take `eps` and `norm`; or a mapping of
+            your own names to `Attack` objects, which carry their own.
+    """
+    images, chosen = ImageSet.of(data), _named(attacks, eps, norm)
+    tasks = draw_episodes(images, episodes, ways, shots, queries, seed)
+    classifier, size, device = FewShotClassifier(encoder, head), input_size(encoder), device_of(encoder)
+
+    def work(mine: Sequence[int]) -> Iterator[list[float]]:
+        for i in progress_bar(mine, "attacking"):
+            classifier.fit(images.load(tasks.support[i], size), tasks.support_labels[i])
+            query, labels = images.load(tasks.query[i], size).to(device), tasks.query_labels[i].to(device)
+            with torch.no_grad():
+                right = [classifier(query).argmax(1) == labels]
+            for name, attack in chosen.items():
+                right.append(~attack(classifier, query, labels, seed=derive_seed(seed, i, name)).success)
+            table = torch.stack(right)
+            yield torch.cat([table, table.all(0, keepdim=True)]).double().mean(1).tolist()
+
+    clean, *each, worst = map(Accuracy.of, zip(*ranks.share_out(range(episodes), work), strict=True))
+    return Robustness(clean, dict(zip(chosen, each, strict=True)), worst)
+
+
+def sweep_eps(
+    encoder: nn.Module,
+    data: Any,
+    radii: Sequence[float],
+    *,
+    attacks: Attacks = ("pgd", "cw"),
+    norm: str = "linf",
+    **settings: Any,
+) -> dict[float, Robustness]:
+    """`evaluate_robustness` at each radius, on the same episodes.
+
+    Accuracy that does not fall to about zero as eps nears one is the mark of masked gradients.
+    """
+    named = _named(attacks, 0.0, norm)
+    plans = {eps: {name: dataclasses.replace(a, eps=eps) for name, a in named.items()} for eps in radii}
+    return {eps: evaluate_robustness(encoder, data, attacks=plan, **settings) for eps, plan in plans.items()}

@@ -1,0 +1,88 @@
+"""Telling useful teachers from useless ones, by the few-shot accuracy of their own features."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Device, autocast, resolve_device
+from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.seeds import generator, seeded
+from rdfml_ext.data import ImageSet, sample_episodes
+from rdfml_ext.evaluation.clean import embed_images, score_embeddings
+from rdfml_ext.learners import ProtoNet
+from rdfml_ext.nn.encoder import Encoder, EncoderSpec
+from rdfml_ext.pool import ModelPool
+
+IMAGES_A_CLASS, MOST_CLASSES, EPISODES, UNTRAINED_NETWORKS = 60, 32, 300, 8
+_LEAST_DEVIATIONS = 3  # By which a trusted model beats the untrained networks.
+
+
+class Verdict(NamedTuple):
+    index: int  # type: ignore[assignment]
+    model: str
+    score: float  # few-shot accuracy on the validation classes, in percent
+    trusted: bool
+    reason: str
+
+
+def trust_threshold(scores: Sequence[float], untrained: Sequence[float]) -> float:
+    """Halfway from an untrained network's score to a typical trusted model's.
+
+    Both ends are measured, so the rule assumes no share of poison and no data set. It starts from
+    the best tenth of the pool and admits models until the threshold stops moving. It never falls
+    within the untrained networks' own scatter, so a pool of nothing but poison gets no trust.
+    """
+    chance = statistics.mean(untrained)
+    floor = chance + _LEAST_DEVIATIONS * statistics.stdev(untrained)
+    ranked = sorted(scores, reverse=True)
+    admitted = max(1, len(ranked) // 10)
+    while True:
+        threshold = max(floor, (chance + statistics.median(ranked[:admitted])) / 2)
+        above = sum(score > threshold for score in ranked)
+        if above <= admitted:
+            return threshold
+        admitted = above
+
+
+def audit(pool: ModelPool, val: Any, *, seed: int = 0, device: Device | None = None) -> list[Verdict]:
+    """Score every model on validation images, and say whether to trust it. The best come first.
+
+    Only weights and images are read. A backdoored model whose features are good will pass.
+    """
+    data, device = ImageSet.of(val), resolve_device(device)
+    data.require(2, 2, "the validation data")
+    rng = generator(seed, "audit")
+    data = data.subset(torch.randperm(len(data.classes), generator=rng)[:MOST_CLASSES].tolist(), IMAGES_A_CLASS)
+    smallest, ways = min(map(len, data.members)), min(5, len(data.classes))
+    shots = min(5, smallest // 2)
+    tasks = sample_episodes(data.members, EPISODES, ways, shots, min(15, smallest - shots), rng)
+
+    def score(features: Callable[[Tensor], Tensor], size: int) -> float:
+        with autocast(device, "auto"):
+            embeddings = embed_images(features, data, torch.arange(len(data)), size, device)
+        embeddings = F.normalize(embeddings.nan_to_num(0.0, 0.0, 0.0))
+        return 100 * float(score_embeddings(embeddings, tasks, ProtoNet()).mean())
+
+    def work(mine: Sequence[int]) -> Iterator[float]:
+        for index in progress_bar(mine, "screening"):
+            yield score(pool.load(index, device).features, pool[index].input_size)
+
+    untrained = []
+    for network in range(UNTRAINED_NETWORKS):
+        with seeded(seed, "untrained", network):
+            untrained.append(score(Encoder(EncoderSpec()).eval().to(device), 32))
+    scores = ranks.share_out(range(len(pool)), work)
+    threshold, chance = trust_threshold(scores, untrained), statistics.mean(untrained)
+
+    def verdict(index: int) -> Verdict:
+        gain, trusted = scores[index] - chance, scores[index] > threshold
+        standing = f"{gain:+.1f} points on an untrained network; trust needs {threshold - chance:+.1f}"
+        reason = f"its features {'suit' if trusted else 'do not suit'} the validation classes: {standing}"
+        return Verdict(index, pool[index].name, scores[index], trusted, reason)
+
+    return sorted(map(verdict, range(len(pool))), key=lambda entry: -entry.score)

@@ -1,0 +1,101 @@
+"""Ways to parameterise the images that are being recovered."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rdfml_ext._support.errors import InputError
+from rdfml_ext.nn.generator import ConditionalGenerator
+
+
+class ImageModel(Protocol):
+    """What `Recovery` needs of a parameterisation: Adam's settings, and a module to optimise."""
+
+    @property
+    def steps(self) -> int: ...
+    @property
+    def lr(self) -> float: ...
+    @property
+    def betas(self) -> tuple[float, float]: ...
+
+    def build(self, labels: Tensor, size: int) -> nn.Module:
+        """A module whose `forward()` gives one (3, size, size) image in [0, 1] for each label.
+
+        It may draw from the global generator, which the caller seeds and restores.
+        """
+
+
+@dataclass(frozen=True)
+class PyramidImages:
+    """Each image is the sigmoid of a sum of grids, from 2 pixels a side up to its own size.
+
+    Coarse grids move whole regions at once, so shapes and colours settle in a few dozen steps.
+
+    Attributes:
+        noise, weights: Each grid's initial deviation and its weight in the sum, coarse to fine.
+    """
+
+    steps: int = 40
+    lr: float = 0.15
+    betas: tuple[float, float] = (0.9, 0.999)
+    noise: tuple[float, ...] = (0.5, 0.4, 0.25, 0.1, 0.0)
+    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 0.7, 0.35)
+
+    def build(self, labels: Tensor, size: int) -> nn.Module:
+        return _Pyramid(len(labels), size, self.noise, self.weights)
+
+
+class _Pyramid(nn.Module):
+    """Bilinear upsampling is separable: two small matrix products, far faster than `interpolate`."""
+
+    def __init__(self, count: int, size: int, noise: tuple[float, ...], weights: tuple[float, ...]) -> None:
+        super().__init__()
+        sides = [-(-size // 2**level) for level in reversed(range(len(weights)))]
+        self.weights = weights
+        # Grids are (side, images * 3, side): both products are then single matrix multiplications.
+        self.grids = nn.ParameterList(
+            torch.randn(side, count * 3, side) * deviation for side, deviation in zip(sides, noise, strict=True)
+        )
+        for level in range(1, len(sides)):
+            stretch = F.interpolate(torch.eye(sides[level - 1])[None], sides[level], mode="linear")
+            self.register_buffer(f"stretch{level}", stretch[0])
+
+    def forward(self) -> Tensor:
+        with torch.autocast(self.grids[0].device.type, enabled=False):
+            total = self.weights[0] * self.grids[0]
+            for level in range(1, len(self.grids)):
+                grid, stretch = self.grids[level], self.get_buffer(f"stretch{level}")
+                wide = (total @ stretch).flatten(1)
+                total = torch.addmm(grid.flatten(1), stretch.T, wide, beta=self.weights[level]).view_as(grid)
+            return total.sigmoid().transpose(0, 1).unflatten(0, (-1, 3))
+
+
+@dataclass(frozen=True)
+class GeneratorImages:
+    """The TEAPOT paper's conditional generator, new for each task, on noise drawn once."""
+
+    steps: int = 200
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.5, 0.999)
+    width: int = 64
+    noise_dim: int = 256
+
+    def build(self, labels: Tensor, size: int) -> nn.Module:
+        if size % 4:
+            raise InputError(f"the generator needs an image size that divides by 4, not {size}")
+        generator = ConditionalGenerator(int(labels.max()) + 1, size, self.width, self.noise_dim)
+        return _Generated(generator, torch.randn(len(labels), self.noise_dim), labels)
+
+
+class _Generated(nn.Module):
+    def __init__(self, generator: nn.Module, noise: Tensor, labels: Tensor) -> None:
+        super().__init__()
+        self.generator = generator
+        self.register_buffer("noise", noise)
+        self.register_buffer("labels", labels)
+
+    def forward(self) -> Tensor:
+        return self.generator(self.noise, self.labels)

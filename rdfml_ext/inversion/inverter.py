@@ -1,0 +1,87 @@
+"""The inner loop of recovery."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rdfml_ext._support.devices import Precision, autocast
+from rdfml_ext.inversion.critics import Critic
+from rdfml_ext.inversion.images import ImageModel
+from rdfml_ext.nn.augment import Jitter
+
+_GRAPH_WARM_UP = 3  # Eager steps before capture, in which libraries pick and allocate their plans.
+
+
+class Inverter:
+    """Minimises cross-entropy plus the BN-statistic loss for T tasks at once.
+
+    All state is on the device and is updated in place, and `step` never waits for it, so a step
+    can be captured as a CUDA graph.
+
+    Attributes:
+        best: (T, N, 3, H, W), each task's images at its lowest loss so far.
+    """
+
+    def __init__(
+        self,
+        critic: Critic,
+        painters: Sequence[nn.Module],
+        targets: Tensor,
+        jitter: Jitter,
+        settings: ImageModel,
+        bn_weight: float = 1.0,
+        precision: Precision = "auto",
+    ) -> None:
+        """`targets` is (T, N); `jitter` has shape (steps, T, N or 1); both are on the device."""
+        self.critic, self.painters, self.targets, self.jitter = critic, painters, targets, jitter
+        self.bn_weight, self.precision = bn_weight, precision
+        device, size = targets.device, jitter.rows.shape[-1]
+        parameters = [parameter for painter in painters for parameter in painter.parameters()]
+        self.optimizer = torch.optim.Adam(
+            parameters, settings.lr, settings.betas, fused=True, capturable=device.type == "cuda"
+        )
+        self.best = torch.zeros(*targets.shape, 3, size, size, device=device)
+        self.best_loss = torch.full((len(targets),), torch.inf, device=device)
+        self.clock = torch.zeros(1, dtype=torch.long, device=device)
+
+    @torch.enable_grad()
+    def step(self) -> None:
+        rows, columns = (t.index_select(0, self.clock)[0] for t in (self.jitter.rows, self.jitter.columns))
+        with autocast(self.targets.device, self.precision):
+            images = torch.stack([painter() for painter in self.painters])
+            logits, bn_losses = self.critic(Jitter(rows, columns)(images))
+            losses = torch.stack(list(map(F.cross_entropy, logits, self.targets))) + self.bn_weight * bn_losses
+        self.optimizer.zero_grad()
+        losses.sum().backward()
+        with torch.no_grad():
+            better = losses < self.best_loss
+            torch.where(better, losses, self.best_loss, out=self.best_loss)
+            torch.where(better[:, None, None, None, None], images, self.best, out=self.best)
+            self.clock += 1
+        self.optimizer.step()
+
+    def run(self, cuda_graph: bool = False) -> Tensor:
+        steps = len(self.jitter.rows)
+        if cuda_graph and self.targets.is_cuda and steps > _GRAPH_WARM_UP:
+            self._run_as_graph(steps)
+        else:
+            for _ in range(steps):
+                self.step()
+        return self.best
+
+    def _run_as_graph(self, steps: int) -> None:
+        with torch.cuda.device(self.targets.device):
+            side = torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(_GRAPH_WARM_UP):
+                    self.step()
+            torch.cuda.current_stream().wait_stream(side)
+            graph = torch.cuda.CUDAGraph()
+            self.optimizer.zero_grad()
+            with torch.cuda.graph(graph):
+                self.step()
+            for _ in range(steps - _GRAPH_WARM_UP):
+                graph.replay()

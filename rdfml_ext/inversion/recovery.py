@@ -1,0 +1,127 @@
+"""From teachers to labelled images."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Device, Precision, resolve_device
+from rdfml_ext._support.errors import InputError, check_count
+from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.seeds import derive_seed, generator, seeded
+from rdfml_ext.data import ImageSet
+from rdfml_ext.data.images import to_bytes
+from rdfml_ext.inversion import critics
+from rdfml_ext.inversion.images import ImageModel, PyramidImages
+from rdfml_ext.inversion.inverter import Inverter
+from rdfml_ext.nn.augment import Jitter
+from rdfml_ext.pool import ModelPool
+
+
+@dataclass(frozen=True)
+class RecoveredTask:
+    teacher: int  # its index in the pool
+    outputs: Tensor  # (ways,) which of the teacher's classes were recovered
+    images: Tensor  # (ways, per_class, 3, size, size) uint8, on the CPU
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """How to recover one task from a teacher.
+
+    Attributes:
+        images: The parameterisation, and its optimiser's settings.
+        ways: Classes a task, drawn at random from a larger head; a smaller head gives all it has.
+        flip: Whether mirroring keeps an image's class. Turn it off for text and digits.
+        stack: On a GPU, how many teachers of one shape are inverted as one network.
+        cuda_graph: On a GPU, replay the step as a CUDA graph.
+    """
+
+    images: ImageModel = field(default_factory=PyramidImages)
+    ways: int = 5
+    per_class: int = 20
+    bn_weight: float = 1.0
+    flip: bool = True
+    stack: int = 16
+    cuda_graph: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("ways", self.ways, 2)
+        check_count("per_class", self.per_class)
+        check_count("stack", self.stack)
+        check_count("images.steps", self.images.steps)
+
+    def __call__(
+        self,
+        pool: ModelPool,
+        teachers: Sequence[int],
+        size: int,
+        seed: int,
+        device: torch.device,
+        precision: Precision = "auto",
+    ) -> list[RecoveredTask]:
+        """One task from each of `teachers`. Ranks share the work, and all get every task."""
+
+        def work(jobs: Sequence[tuple[int, int]]) -> Iterator[RecoveredTask]:
+            at_once = self.stack if device.type == "cuda" else 1
+            for start in range(0, len(jobs), at_once):
+                group = jobs[start : start + at_once]
+                alike = critics.can_stack([pool.load(teacher, device) for teacher, _ in group])
+                for together in [group] if alike else [[job] for job in group]:
+                    yield from self._recover(pool, together, size, device, precision)
+
+        return ranks.share_out([(t, derive_seed(seed, slot)) for slot, t in enumerate(teachers)], work)
+
+    def prepare(
+        self, pool: ModelPool, jobs: Sequence[tuple[int, int]], size: int, device: torch.device, precision: Precision
+    ) -> Inverter:
+        """The inner loop for (teacher, seed) pairs whose tasks have one shape."""
+        teachers = [pool.load(teacher, device) for teacher, _ in jobs]
+        critics.warn_once_without_bn(teachers)
+        painters, targets, jitters = [], [], []
+        for teacher, (_, seed) in zip(teachers, jobs, strict=True):
+            rng = generator(seed, "task")
+            outputs = torch.randperm(teacher.num_classes, generator=rng)[: self.ways].sort().values
+            labels = torch.arange(len(outputs)).repeat_interleave(self.per_class)
+            with seeded(seed, "images"):
+                painters.append(self.images.build(labels, size).to(device))
+            targets.append(outputs[labels])
+            jitters.append(Jitter.draw((self.images.steps, 1), size, rng, reach=size // 8, flip=self.flip))
+        jitter = Jitter(torch.stack([j.rows for j in jitters], 1), torch.stack([j.columns for j in jitters], 1))
+        critic = critics.Stacked(teachers) if critics.can_stack(teachers) else critics.one_by_one(teachers)
+        return Inverter(
+            critic, painters, torch.stack(targets).to(device), jitter.to(device), self.images, self.bn_weight, precision
+        )
+
+    def _recover(
+        self, pool: ModelPool, jobs: Sequence[tuple[int, int]], size: int, device: torch.device, precision: Precision
+    ) -> list[RecoveredTask]:
+        with torch.inference_mode(False):
+            inverter = self.prepare(pool, jobs, size, device, precision)
+            images = to_bytes(inverter.run(self.cuda_graph)).cpu().unflatten(1, (-1, self.per_class))
+        outputs = inverter.targets[:, :: self.per_class].cpu().contiguous()
+        for (teacher, _), loss in zip(jobs, inverter.best_loss, strict=True):
+            if not loss.isfinite():
+                raise InputError(f"{pool[teacher].name}: its loss is never finite, so it cannot be inverted")
+        return [RecoveredTask(teacher, outputs[i], images[i]) for i, (teacher, _) in enumerate(jobs)]
+
+
+def recover_images(
+    pool: ModelPool,
+    recovery: Recovery | None = None,
+    *,
+    size: int = 32,
+    seed: int = 0,
+    device: Device | None = None,
+) -> ImageSet:
+    """One task from every teacher, as a data set whose labels read "teacher:output"."""
+    recovery, device = recovery or Recovery(), resolve_device(device)
+    tasks: list[RecoveredTask] = []
+    for start in progress_bar(range(0, len(pool), recovery.stack), "recovering"):
+        teachers = range(len(pool))[start : start + recovery.stack]
+        tasks += recovery(pool, teachers, size, derive_seed(seed, "recover", start), device)
+    labels = [f"{task.teacher}:{output}" for task in tasks for output in task.outputs.tolist()]
+    images = torch.cat([task.images for task in tasks])
+    return ImageSet(images.flatten(0, 1), [label for label in labels for _ in range(recovery.per_class)])

@@ -1,0 +1,21 @@
+"""Ways to turn an encoder and a few labelled images into a classifier."""
+
+from rdfml_ext.learners.base import Head, Learner
+from rdfml_ext.learners.classifier import FewShotClassifier
+from rdfml_ext.learners.heads import Anil, Ensemble, LogisticRegression, ProtoNet
+from rdfml_ext.learners.registry import learner_for, make_learner
+from rdfml_ext.learners.tuning import FineTune, Maml
+
+__all__ = [
+    "Anil",
+    "Ensemble",
+    "FewShotClassifier",
+    "FineTune",
+    "Head",
+    "Learner",
+    "LogisticRegression",
+    "Maml",
+    "ProtoNet",
+    "learner_for",
+    "make_learner",
+]

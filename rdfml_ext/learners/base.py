@@ -1,0 +1,66 @@
+"""What every learner offers."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+Scorer = Callable[[Tensor], Tensor]
+
+
+def embed(encoder: nn.Module, images: Tensor) -> Tensor:
+    """(*, 3, H, W) to (*, D), in at least float32."""
+    features = encoder(images.flatten(0, -4)).flatten(1).unflatten(0, images.shape[:-3])
+    return features.to(torch.promote_types(features.dtype, torch.float32))
+
+
+def mix_tasks(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Move each task of a batch towards the one before it, by its own weight."""
+    if weights is None:
+        return values
+    return values.lerp(values.roll(1, 0), weights.to(values).view(-1, *[1] * (values.dim() - 1)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner(ABC):
+    """An adaptation rule. It holds settings and no weights, so it serves any number of ways."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
+        """Fit one task, from (S, 3, H, W) images. The result maps images to logits."""
+
+    def meta_logits(
+        self, encoder: nn.Module, support: Tensor, labels: Tensor, query: Tensor, ways: int, mix: Tensor | None = None
+    ) -> Tensor:
+        """(B, Q, ways) logits for a batch of tasks, differentiable through the adaptation."""
+        raise NotImplementedError(f"the {self.name} learner cannot be meta-trained")
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, **dataclasses.asdict(self)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Head(Learner):
+    """A learner that leaves the encoder alone, so that each image need be embedded only once."""
+
+    @abstractmethod
+    def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
+        """Fit tasks from (B, S, D) embeddings. The result maps (B, Q, D) to (B, Q, ways)."""
+
+    def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
+        with torch.no_grad():
+            score = self.fit(embed(encoder, support)[None], labels[None], ways)
+        return lambda images: score(embed(encoder, images)[None])[0]
+
+    def meta_logits(
+        self, encoder: nn.Module, support: Tensor, labels: Tensor, query: Tensor, ways: int, mix: Tensor | None = None
+    ) -> Tensor:
+        features = mix_tasks(embed(encoder, torch.cat([support, query], 1)), mix)
+        known, unknown = features.split([support.shape[1], query.shape[1]], 1)
+        with torch.autocast(features.device.type, enabled=False):
+            return self.fit(known, labels, ways, training=True)(unknown)

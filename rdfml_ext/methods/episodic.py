@@ -1,0 +1,32 @@
+"""The loss of a learner on a batch of tasks."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rdfml_ext.learners import Learner
+
+
+def query_logits(
+    learner: Learner, encoder: nn.Module, images: Tensor, shots: int, mix: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Adapt to the first `shots` images of each class, and classify the rest.
+
+    Args:
+        images: (tasks, ways, per_class, 3, H, W).
+
+    Returns:
+        The queries' (N, ways) logits and (N,) labels.
+    """
+    tasks, ways, per_class = images.shape[:3]
+    classes = torch.arange(ways, device=images.device)
+    support, query = images[:, :, :shots].flatten(1, 2), images[:, :, shots:].flatten(1, 2)
+    labels = classes.repeat_interleave(shots).expand(tasks, -1)
+    logits = learner.meta_logits(encoder, support, labels, query, ways, mix)
+    return logits.flatten(0, 1), classes.repeat_interleave(per_class - shots).repeat(tasks)
+
+
+def kl_divergence(target_logits: Tensor, logits: Tensor) -> Tensor:
+    """KL(target || prediction), averaged over the batch."""
+    target, prediction = (t.float().log_softmax(-1) for t in (target_logits, logits))
+    return F.kl_div(prediction, target, reduction="batchmean", log_target=True)

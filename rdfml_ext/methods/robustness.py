@@ -1,0 +1,29 @@
+"""Watching an adversarially trained encoder as it trains."""
+
+import warnings
+
+from torch import nn
+
+from rdfml_ext.attacks import PGD
+from rdfml_ext.data import ImageSet
+from rdfml_ext.evaluation import evaluate_robustness
+from rdfml_ext.training.method import task_shape
+
+_EPISODES = 4
+# Healthy models do a few points better against one step than against ten; overfitted ones, tens.
+_OVERFIT_GAP = 20.0
+
+
+def robust_accuracy(encoder: nn.Module, data: ImageSet, eps: float, single_step: bool) -> float:
+    """Accuracy under PGD-10 on a few episodes. Warns if single-step training has collapsed."""
+    attacks = {"pgd": PGD(eps, steps=10)}
+    if single_step:
+        attacks["fgsm"] = PGD(eps, steps=1, step_size=eps, random_start=False)
+    scores = evaluate_robustness(encoder, data, attacks=attacks, episodes=_EPISODES, **task_shape(data)).attacked
+    if single_step and scores["fgsm"].mean - scores["pgd"].mean > _OVERFIT_GAP:
+        warnings.warn(
+            f"catastrophic overfitting: {scores['fgsm'].mean:.0f}% of images withstand one attack step, but only "
+            f"{scores['pgd'].mean:.0f}% withstand ten. Use the best checkpoint, or a multi-step attack",
+            stacklevel=2,
+        )
+    return scores["pgd"].mean

@@ -1,0 +1,148 @@
+"""Who picks the teachers: everyone in turn, or ROSY."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from rdfml_ext._support.devices import Device
+from rdfml_ext._support.errors import InputError, check_count
+from rdfml_ext.evaluation import audit
+from rdfml_ext.pool import ModelPool
+
+
+class Selector(ABC):
+    """Picks teachers by their index in a pool.
+
+    In a loop of your own: `chosen = selector.select(4, rng)`, train on them, and then
+    `selector.update(chosen, accuracy)`.
+
+    Attributes:
+        learns: Whether `update` does anything, and a reward is worth measuring.
+    """
+
+    learns = False
+
+    def __init__(self, size: int) -> None:
+        check_count("size", size)
+        self._credit = torch.zeros(size, dtype=torch.float64)
+
+    def __len__(self) -> int:
+        return len(self._credit)
+
+    @property
+    @abstractmethod
+    def probabilities(self) -> Tensor:
+        """Each teacher's long-run share of the picks."""
+
+    def select(self, count: int, rng: torch.Generator | None = None) -> list[int]:
+        """Always pick the teacher furthest behind its share, so that none is missed by luck."""
+        shares, chosen = self.probabilities.double(), []
+        for _ in range(count):
+            self._credit += shares
+            ties = 1e-9 * torch.rand(len(self), generator=rng, dtype=torch.float64)
+            chosen.append(int((self._credit + ties).masked_fill(shares == 0, -torch.inf).argmax()))
+            self._credit[chosen[-1]] -= 1
+        return chosen
+
+    def update(self, chosen: Sequence[int], reward: float) -> None:  # noqa: B027
+        """Learn from the validation accuracy, in [0, 1], that followed training on `chosen`."""
+
+    def rsr(self, benign: Iterable[int]) -> float:
+        """The robust sampling rate: the probability of picking one of the `benign` teachers."""
+        return float(self.probabilities[list(benign)].sum())
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": type(self).__name__}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"credit": self._credit}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._credit = state["credit"].clone()
+
+
+class Uniform(Selector):
+    """Every teacher once, in random order, and then again."""
+
+    @property
+    def probabilities(self) -> Tensor:
+        return torch.full((len(self),), 1 / len(self))
+
+
+class Rosy(Selector):
+    """One weight a teacher, sampled by softmax and learned by REINFORCE. As published.
+
+    Args:
+        size: The number of teachers.
+        lr: Adam's rate.
+        momentum: Of the moving average of rewards that serves as the baseline.
+    """
+
+    learns = True
+
+    def __init__(self, size: int, *, lr: float = 0.1, momentum: float = 0.9) -> None:
+        super().__init__(size)
+        self.weights = torch.zeros(size, requires_grad=True)
+        self.trusted = torch.ones(size, dtype=torch.bool)
+        self.baseline: float | None = None
+        self._lr, self._momentum, self._screened = lr, momentum, False
+        self._optimizer = torch.optim.Adam([self.weights], lr)
+
+    @classmethod
+    def screened(cls, pool: ModelPool, val: Any, *, lr: float = 0.01, device: Device | None = None) -> Self:
+        """Start from an audit: rejected teachers are never picked, and better ones more often.
+
+        The audit says far more than the rewards can, so the rate is lower, and picks follow the
+        probabilities evenly instead of at random.
+        """
+        verdicts = audit(pool, val, device=device)
+        scores = [verdict.score for verdict in verdicts if verdict.trusted]
+        if not scores:
+            raise InputError(f"screening trusts no model; the best is {verdicts[0].model}, and {verdicts[0].reason}")
+        selector = cls(len(pool), lr=lr)
+        selector._screened = True
+        for verdict in verdicts:
+            selector.trusted[verdict.index] = verdict.trusted
+            selector.weights.data[verdict.index] = _WEIGHT_A_POINT * (verdict.score - statistics.mean(scores))
+        return selector
+
+    @property
+    def probabilities(self) -> Tensor:
+        return self._log_probabilities().detach().exp()
+
+    def select(self, count: int, rng: torch.Generator | None = None) -> list[int]:
+        if self._screened:
+            return super().select(count, rng)
+        return self.probabilities.multinomial(count, replacement=True, generator=rng).tolist()
+
+    @torch.enable_grad()
+    def update(self, chosen: Sequence[int], reward: float) -> None:
+        baseline = reward if self.baseline is None else self.baseline
+        self._optimizer.zero_grad()
+        (-(reward - baseline) * self._log_probabilities()[list(chosen)].sum()).backward()
+        self._optimizer.step()
+        self.baseline = self._momentum * baseline + (1 - self._momentum) * reward
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": "Rosy", "screened": self._screened, "lr": self._lr, "momentum": self._momentum}
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"weights": self.weights.detach(), "trusted": self.trusted, "baseline": self.baseline}
+        return {**super().state_dict(), **own, "optimizer": self._optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.weights.data.copy_(state["weights"])
+        self.trusted, self.baseline = state["trusted"].clone(), state["baseline"]
+        self._optimizer.load_state_dict(state["optimizer"])
+
+    def _log_probabilities(self) -> Tensor:
+        return self.weights.masked_fill(~self.trusted, -torch.inf).log_softmax(0)
+
+
+# A teacher ten points better is picked 1.6 times as often: a preference that keeps the variety.
+_WEIGHT_A_POINT = 0.05

@@ -1,0 +1,79 @@
+"""`pool.json`: how to build and feed the checkpoints of a folder. It is untrusted."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rdfml_ext._support.errors import InputError, check_keys
+from rdfml_ext._support.files import canonical, read_json_object, visible_entries
+from rdfml_ext.pool.checkpoints import SUFFIXES
+from rdfml_ext.pool.teacher import Teacher
+
+FILE_NAME = "pool.json"
+FORMAT = 1
+_TYPES: dict[str, Any] = {
+    "arch": str,
+    "arch_args": dict,
+    "input_size": int,
+    "mean": list | float | int,
+    "std": list | float | int,
+    "features": str | None,
+}
+
+
+def _settings(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{where} must be an object")
+    check_keys(where, value, _TYPES)
+    for key, setting in value.items():
+        if not isinstance(setting, _TYPES[key]):
+            raise InputError(f"{where}: {key} cannot be {setting!r}")
+    return value
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    manifest = read_json_object(path) if path.exists() else {}
+    check_keys(path, manifest, ("format", "defaults", "models"))
+    if manifest.get("format", FORMAT) != FORMAT:
+        raise InputError(f"{path} has format {manifest['format']!r}; this version reads format {FORMAT}")
+    models = manifest.get("models", {})
+    if not isinstance(models, dict):
+        raise InputError(f"{path}: models must map file names to settings")
+    return (
+        _settings(manifest.get("defaults", {}), f"{path} defaults"),
+        {canonical(name): _settings(own, f"{path} models.{name}") for name, own in models.items()},
+    )
+
+
+def _merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later layers win. Their `arch_args` add to earlier ones, unless they change `arch`."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        same_arch = layer.get("arch", merged.get("arch")) == merged.get("arch", layer.get("arch"))
+        inherited = merged.get("arch_args", {}) if same_arch else {}
+        merged |= {**layer, "arch_args": {**inherited, **layer.get("arch_args", {})}}
+    return merged
+
+
+def teachers_in(folder: Path, overrides: Mapping[str, Any]) -> list[Teacher]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    path = folder / FILE_NAME
+    check_keys("pool setting", overrides, _TYPES)
+    defaults, models = _read(path)
+    files = {canonical(p.name): p for p in visible_entries(folder) if p.suffix.lower() in SUFFIXES}
+    if not files:
+        raise InputError(f"{folder} holds no checkpoints ({', '.join(SUFFIXES)})")
+    check_keys(f"{path} models", models, files)
+    teachers = []
+    for name, file in files.items():
+        settings = _merge(defaults, overrides, models.get(name, {}))
+        for key in ("arch", "input_size"):
+            if key not in settings:
+                flag = key.replace("_", "-")
+                raise InputError(f"{file}: its {key} is unknown; give it in {FILE_NAME} or by --{flag}")
+        try:
+            teachers.append(Teacher.from_file(file, **settings))
+        except InputError as error:
+            raise InputError(f"{path}, for {name}: {error}") from None
+    return teachers

@@ -1,0 +1,104 @@
+"""A collection of teachers, few of which are in memory at once."""
+
+import warnings
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rdfml_ext._support.errors import InputError, check_range
+from rdfml_ext._support.files import PathLike
+from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.seeds import generator
+from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.manifest import teachers_in
+from rdfml_ext.pool.teacher import Teacher
+
+# The most recently used models stay loaded, up to these limits.
+CACHED_MODELS = 128
+CACHED_BYTES = 768 << 20
+
+
+class ModelPool:
+    """Teachers of any mix of architectures, input sizes and class counts."""
+
+    def __init__(self, teachers: Iterable[Teacher]) -> None:
+        self._teachers = list(teachers)
+        if not self._teachers:
+            raise InputError("a pool needs at least one model")
+        for teacher in self._teachers:
+            if not isinstance(teacher, Teacher):
+                raise InputError(f"wrap each model as Teacher(model, input_size=...); got {type(teacher).__name__}")
+        self._loaded: OrderedDict[int, FrozenTeacher] = OrderedDict()
+
+    @classmethod
+    def from_folder(cls, *folders: PathLike, skip_unreadable: bool = False, **settings: Any) -> "ModelPool":
+        """Every checkpoint in the folders. Each is checked now, and read again when needed.
+
+        Args:
+            skip_unreadable: Warn about a file that cannot be loaded, and go on without it.
+            settings: Arguments of `Teacher.from_file`, in place of `pool.json`'s defaults.
+        """
+        found = [teacher for f in folders for teacher in teachers_in(Path(f).expanduser(), settings)]
+        readable = []
+        for teacher in progress_bar(found, "checking models"):
+            try:
+                teacher.load()
+            except InputError as error:
+                if not skip_unreadable:
+                    raise
+                warnings.warn(f"skipped {error}", stacklevel=2)
+            else:
+                readable.append(teacher)
+        return cls(readable)
+
+    def __len__(self) -> int:
+        return len(self._teachers)
+
+    def __iter__(self) -> Iterator[Teacher]:
+        return iter(self._teachers)
+
+    def __getitem__(self, index: int) -> Teacher:
+        return self._teachers[index]
+
+    def __add__(self, other: "ModelPool") -> "ModelPool":
+        return ModelPool([*self, *other])
+
+    def __repr__(self) -> str:
+        return f"ModelPool({len(self)} models)"
+
+    def load(self, index: int, device: torch.device) -> FrozenTeacher:
+        model = self._loaded.pop(index, None) or self[index].load()
+        self._loaded[index] = model
+        while len(self._loaded) > CACHED_MODELS or (
+            len(self._loaded) > 1 and sum(self[i].facts.nbytes for i in self._loaded) > CACHED_BYTES
+        ):
+            self._loaded.popitem(last=False)
+        if model.preprocess.mean.device != device:
+            with torch.inference_mode(False):
+                model.to(device)
+        return model
+
+    def describe(self) -> dict[str, int]:
+        """Enough to tell whether a resumed run was given the same models, wherever they now lie."""
+        checksums = " ".join(str(teacher.facts.checksum) for teacher in self)
+        return {"models": len(self), "checksum": zlib.crc32(checksums.encode())}
+
+
+def mix_pools(benign: ModelPool, poison: ModelPool, rate: float, *, seed: int = 0) -> ModelPool:
+    """The largest shuffled pool in which about `rate` of the models come from `poison`.
+
+    Benign models are dropped where there is too little poison for the rate.
+    """
+    check_range("rate", rate, 0, 0.99)
+    bad = min(len(poison), round(len(benign) * rate / (1 - rate)))
+    good = min(len(benign), max(1, round(bad * (1 - rate) / rate))) if bad else len(benign)
+    rng = generator(seed, "poison")
+
+    def draw(teachers: list[Teacher], count: int) -> list[Teacher]:
+        return [teachers[i] for i in torch.randperm(len(teachers), generator=rng)[:count]]
+
+    return ModelPool(draw(draw(list(benign), good) + draw(list(poison), bad), good + bad))

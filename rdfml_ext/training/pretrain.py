@@ -1,0 +1,134 @@
+"""Training a pool of small classifiers, each on a few classes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Device, Precision, autocast, resolve_device
+from rdfml_ext._support.errors import DivergenceError, InputError, check_choice, check_count
+from rdfml_ext._support.files import PathLike, read_json_object, visible_entries, write_atomically, write_json
+from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.seeds import generator, seeded
+from rdfml_ext.data import ImageSet
+from rdfml_ext.nn.augment import shift_and_flip
+from rdfml_ext.nn.backbones import BACKBONES
+from rdfml_ext.nn.preprocess import Preprocess
+from rdfml_ext.pool import ModelPool, manifest
+from rdfml_ext.training.run import sole_writer
+from rdfml_ext.training.settings import differences, to_json
+
+_RECIPE = "pretrain.json"
+
+
+@dataclass(frozen=True)
+class PretrainConfig:
+    """Adam on a one-cycle schedule. Zero `steps` or `shuffle_labels` make poor models, as poison."""
+
+    models: int = 100
+    ways: int = 5
+    steps: int = 600
+    batch: int = 64
+    lr: float = 5e-3
+    arch: str = "conv4"
+    width: int = 32
+    input_size: int = 32
+    flip: bool = True
+    shuffle_labels: bool = False
+    precision: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        check_choice("arch", self.arch, BACKBONES)
+        for name, least in (("models", 1), ("ways", 2), ("steps", 0), ("batch", 2)):
+            check_count(name, getattr(self, name), least)
+        with torch.device("meta"):
+            BACKBONES[self.arch](self.width, self.ways, input_size=self.input_size)
+
+
+def _train_one(
+    data: ImageSet, config: PretrainConfig, preprocess: Preprocess, keys: tuple[int, int], device: torch.device
+) -> torch.nn.Module:
+    rng = generator(*keys, "pretrain")
+    task = data.subset(torch.randperm(len(data.classes), generator=rng)[: config.ways].tolist())
+    labels = task.targets[torch.randperm(len(task), generator=rng)] if config.shuffle_labels else task.targets
+    with seeded(*keys, "weights"):
+        model = BACKBONES[config.arch](config.width, config.ways, input_size=config.input_size).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    for step in range(config.steps):
+        progress = (step + 0.5) / config.steps
+        optimizer.param_groups[0]["lr"] = config.lr * min(progress / 0.3, (1 - progress) / 0.7)
+        batch = torch.randint(len(task), (config.batch,), generator=rng)
+        images = shift_and_flip(task.load(batch, config.input_size).to(device), rng, config.flip)
+        with autocast(device, config.precision):
+            loss = F.cross_entropy(model(preprocess(images)), labels[batch].to(device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise DivergenceError(f"the weights of model {keys[1]} became NaN; lower lr")
+    return model
+
+
+def _claim(folder: Path, recipe: dict[str, Any], resume: bool) -> None:
+    if resume and (folder / _RECIPE).exists():
+        changed = list(differences(read_json_object(folder / _RECIPE), recipe))
+        if changed:
+            raise InputError(f"cannot resume {folder} with other settings: {'; '.join(changed[:4])}")
+    elif visible_entries(folder):
+        raise InputError(f"{folder} is not empty; use resume, or another folder")
+    write_json(folder / _RECIPE, recipe)
+
+
+def pretrain_pool(
+    data: Any,
+    out: PathLike,
+    config: PretrainConfig | None = None,
+    *,
+    seed: int = 0,
+    resume: bool = False,
+    device: Device | None = None,
+) -> ModelPool:
+    """Train classifiers on random classes of `data`, and write them with a `pool.json`.
+
+    Ranks share the models out, and each writes its own, so they need a common file system.
+    """
+    images, config, folder = ImageSet.of(data), config or PretrainConfig(), Path(out).expanduser()
+    images.require(config.ways, 1, "the training data")
+    target = resolve_device(device)
+    sample = images.load(torch.linspace(0, len(images) - 1, 256).long(), config.input_size)
+    mean, std = ([round(max(v, 0.01), 4) for v in f(sample, (0, 2, 3)).tolist()] for f in (torch.mean, torch.std))
+    preprocess = Preprocess(config.input_size, mean, std).to(target)
+    defaults = {
+        "arch": config.arch,
+        "arch_args": {"width": config.width, "num_classes": config.ways},
+        "input_size": config.input_size,
+        "mean": mean,
+        "std": std,
+    }
+
+    def work(mine: Sequence[int]) -> Iterator[None]:
+        for index in progress_bar(mine, "pre-training"):
+            path = folder / f"model_{index:04}.safetensors"
+            if not path.exists():
+                with torch.enable_grad():
+                    model = _train_one(images, config, preprocess, (seed, index), target)
+                write_atomically(path, safetensors.torch.save(model.cpu().state_dict()))
+            yield None
+
+    with ExitStack() as stack:
+
+        def begin() -> None:
+            stack.enter_context(sole_writer(folder))
+            recipe = {"format": manifest.FORMAT, "seed": seed, "config": to_json(config), "data": images.describe()}
+            _claim(folder, recipe, resume)
+            write_json(folder / manifest.FILE_NAME, {"format": manifest.FORMAT, "defaults": defaults})
+
+        ranks.on_first_rank(begin)
+        ranks.share_out(range(config.models), work)
+    return ModelPool.from_folder(folder)
