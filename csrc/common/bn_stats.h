@@ -72,6 +72,8 @@ RDFML_INLINE double norm_gradient(double component, double norm) {
 template <class A>
 struct MomentLine {
   A centre, offset, slope;
+
+  RDFML_INLINE A operator()(A x) const { return offset + slope * (x - centre); }
 };
 
 template <class A>

@@ -65,7 +65,7 @@ class Context {
  public:
   // Uninitialised memory on the kernel's device, valid until the op returns.
   template <class T>
-  RDFML_INLINE T* scratch(int64_t count) {
+  __attribute__((always_inline)) T* scratch(int64_t count) {
     return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
   }
 

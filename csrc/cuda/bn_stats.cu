@@ -1,0 +1,155 @@
+#include "cuda/channel_sums.cuh"
+
+namespace rdfml {
+namespace {
+
+// Shares out contiguous data: `parts` blocks a channel.
+template <int N>
+struct Planes {
+  ChannelShape shape;
+  int64_t parts;
+
+  explicit Planes(const ChannelShape& shape) : shape(shape), parts(parts_for(shape.count() / N, shape.channels)) {}
+  int64_t blocks() const { return shape.channels * parts; }
+
+  __device__ int64_t part() const { return blockIdx.x / shape.channels; }
+  __device__ int64_t channel() const { return blockIdx.x % shape.channels; }
+
+  // Calls body(offset) for each of this thread's packs, with no division in the loop.
+  template <class F>
+  __device__ __forceinline__ void each(const F& body) const {
+    const int64_t first = (part() * kThreads + threadIdx.x) * N, step = parts * kThreads * N;
+    const int64_t outer_step = step / shape.inner, inner_step = step % shape.inner, own = channel();
+    for (int64_t outer = first / shape.inner, inner = first % shape.inner; outer < shape.outer;) {
+      body((outer * shape.channels + own) * shape.inner + inner);
+      const bool carry = (inner += inner_step) >= shape.inner;
+      outer += outer_step + carry;
+      inner -= carry ? shape.inner : 0;
+    }
+  }
+};
+
+template <class T, int N>
+RDFML_KERNEL plane_sums_kernel(const T* x, Planes<N> planes, Partials partials) {
+  const Acc<T> pivot = channel_pivot(x, planes.shape, planes.channel());
+  Pack<Acc<T>, N> sums{}, squares{};
+  planes.each([&](int64_t at) {
+    const auto values = load<N>(x + at);
+    for (int i = 0; i < N; ++i) add_deviation(values[i], pivot, sums[i], squares[i]);
+  });
+  for (int i = 1; i < N; ++i) {
+    sums[0] += sums[i];
+    squares[0] += squares[i];
+  }
+  const double sum = block_sum(sums[0]), sum_squares = block_sum(squares[0]);
+  if (threadIdx.x != 0) return;
+  partials.of(0, planes.channel())[planes.part()] = sum;
+  partials.of(1, planes.channel())[planes.part()] = sum_squares;
+}
+
+template <class T, int N>
+RDFML_KERNEL column_sums_kernel(const T* x, ChannelShape shape, Columns<N> columns, Partials partials) {
+  Pack<Acc<T>, N> sums{}, squares{};
+  if (columns.active()) {
+    const int64_t channel = columns.channel(), step = columns.row_step();
+    const auto pivots = pivots_from<T, N>(x, shape, channel);
+#pragma unroll 4
+    for (int64_t row = columns.first_row(); row < shape.outer; row += step) {
+      const auto values = load<N>(x + row * shape.channels + channel);
+      for (int i = 0; i < N; ++i) add_deviation(values[i], pivots[i], sums[i], squares[i]);
+    }
+  }
+  write_partials(columns, sums, squares, partials);
+}
+
+// One block.
+template <class A>
+RDFML_KERNEL stat_gap_kernel(StatGap a) {
+  double loss = 0;
+  for (int moment = 0; moment < 2; ++moment) {
+    const AnyArray target = moment == 0 ? a.running_mean : a.running_var;
+    const double* stats = a.stats + moment * a.channels;
+    double squares = 0;
+    for (int64_t c = threadIdx.x; c < a.channels; c += kThreads) squares += (stats[c] - target[c]) * (stats[c] - target[c]);
+    const double norm = sqrt(block_sum(squares));
+    for (int64_t c = threadIdx.x; c < a.channels; c += kThreads) {
+      a.grad_stats[moment * a.channels + c] = norm_gradient(stats[c] - target[c], norm);
+    }
+    loss += norm;
+  }
+  if (threadIdx.x == 0) *static_cast<A*>(a.loss) = static_cast<A>(loss);
+}
+
+template <class A>
+__device__ __forceinline__ MomentLine<A> line_of(const MomentsBackward& a, int64_t channel) {
+  return moment_line<A>(a.stats, a.grad_stats, a.factor.data ? a.factor[0] : 1, a.shape, channel);
+}
+
+template <class T, int N>
+RDFML_KERNEL plane_backward_kernel(MomentsBackward a, Planes<N> planes) {
+  const auto line = line_of<Acc<T>>(a, planes.channel());
+  planes.each([&](int64_t at) {
+    auto values = load<N>(static_cast<const T*>(a.x) + at);
+    for (int i = 0; i < N; ++i) values[i] = line(values[i]);
+    store<N>(static_cast<T*>(a.grad_x) + at, values);
+  });
+}
+
+template <class T, int N>
+RDFML_KERNEL column_backward_kernel(MomentsBackward a, Columns<N> columns) {
+  if (!columns.active()) return;
+  const int64_t channel = columns.channel(), step = columns.row_step();
+  MomentLine<Acc<T>> lines[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) lines[i] = line_of<Acc<T>>(a, channel + i);
+  for (int64_t row = columns.first_row(); row < a.shape.outer; row += step) {
+    const int64_t at = row * a.shape.channels + channel;
+    auto values = load<N>(static_cast<const T*>(a.x) + at);
+    for (int i = 0; i < N; ++i) values[i] = lines[i](values[i]);
+    store<N>(static_cast<T*>(a.grad_x) + at, values);
+  }
+}
+
+int64_t run_length(const ChannelShape& shape) { return shape.inner == 1 ? shape.channels : shape.inner; }
+
+}  // namespace
+
+template <>
+void launch(const Moments& a, Context& context) {
+  dispatch_packed(a.dtype, {run_length(a.shape)}, {a.x}, [&](auto type, auto width) {
+    using T = decltype(type);
+    constexpr int N = decltype(width)::value;
+    const T* x = static_cast<const T*>(a.x);
+    const Columns<N> columns(a.shape.outer, a.shape.channels);
+    const Planes<N> planes(a.shape);
+    const Partials partials(context, a.shape.channels, a.shape.inner == 1 ? columns.parts : planes.parts);
+    if (a.shape.inner == 1) {
+      start(column_sums_kernel<T, N>, columns.blocks(), context, x, a.shape, columns, partials);
+    } else {
+      start(plane_sums_kernel<T, N>, planes.blocks(), context, x, planes, partials);
+    }
+    start(finish_moments_kernel<T>, a.shape.channels, context, x, a.shape, partials, a.stats);
+  });
+}
+
+template <>
+void launch(const StatGap& a, Context& context) {
+  start(a.dtype == DType::Double ? stat_gap_kernel<double> : stat_gap_kernel<float>, 1, context, a);
+}
+
+template <>
+void launch(const MomentsBackward& a, Context& context) {
+  dispatch_packed(a.dtype, {run_length(a.shape)}, {a.x, a.grad_x}, [&](auto type, auto width) {
+    using T = decltype(type);
+    constexpr int N = decltype(width)::value;
+    if (a.shape.inner == 1) {
+      const Columns<N> columns(a.shape.outer, a.shape.channels);
+      start(column_backward_kernel<T, N>, columns.blocks(), context, a, columns);
+    } else {
+      const Planes<N> planes(a.shape);
+      start(plane_backward_kernel<T, N>, planes.blocks(), context, a, planes);
+    }
+  });
+}
+
+}  // namespace rdfml

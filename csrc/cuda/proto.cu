@@ -1,0 +1,154 @@
+#include "common/proto.h"
+#include "cuda/runtime.cuh"
+
+namespace rdfml {
+namespace {
+
+// A query is read once for this many classes, which makes the usual 5-way task one pass.
+constexpr int kClassTile = 5;
+
+// A block a class.
+template <class T, int N>
+RDFML_KERNEL class_mean_kernel(ProtoForward a) {
+  using A = Acc<T>;
+  const ProtoShape shape = a.shape;
+  const int64_t b = blockIdx.x / shape.ways, k = blockIdx.x % shape.ways;
+  const int64_t* labels = a.labels + b * shape.supports;
+  A squares = 0;
+  for (int64_t d = threadIdx.x * N; d < shape.features; d += kThreads * N) {
+    // Summing differences from the first member keeps the digits of values far from zero.
+    Pack<A, N> pivot{}, mean{};
+    A size = 0;
+    for (int64_t s = 0; s < shape.supports; ++s) {
+      if (labels[s] != k) continue;
+      const auto row = load<N>(a.support.row<T>(b, s) + d);
+      for (int i = 0; i < N; ++i) {
+        if (size == 0 && row[i] - row[i] == 0) pivot[i] = row[i];
+        mean[i] += row[i] - pivot[i];
+      }
+      ++size;
+    }
+    const A share = 1 / size;
+    for (int i = 0; i < N; ++i) {
+      mean[i] = pivot[i] + mean[i] * share;
+      squares += mean[i] * mean[i];
+    }
+    store<N>(static_cast<A*>(a.prototypes) + blockIdx.x * shape.features + d, mean);
+  }
+  if (a.metric != Metric::Cosine) return;
+  const A norm = inverse_norm(static_cast<A>(block_sum(squares)));
+  if (threadIdx.x == 0) static_cast<A*>(a.inverse_norms)[b * (shape.queries + shape.ways) + shape.queries + k] = norm;
+}
+
+// A warp a query.
+template <class T, int N, bool Cosine>
+RDFML_KERNEL logits_kernel(ProtoForward a) {
+  using A = Acc<T>;
+  const ProtoShape shape = a.shape;
+  const int64_t row = thread_in_grid() / kWarp, lane = threadIdx.x % kWarp;
+  if (row >= shape.batch * shape.queries) return;
+  const int64_t b = row / shape.queries, q = row % shape.queries;
+  const A* prototypes = static_cast<const A*>(a.prototypes) + b * shape.ways * shape.features;
+  A* norms = static_cast<A*>(a.inverse_norms) + (Cosine ? b * (shape.queries + shape.ways) : 0);
+  for (int64_t first = 0; first < shape.ways; first += kClassTile) {
+    A totals[kClassTile] = {}, squares = 0;
+    for (int64_t d = lane * N; d < shape.features; d += kWarp * N) {
+      const auto query = load<N>(a.query.row<T>(b, q) + d);
+      for (int i = 0; i < N; ++i) squares += query[i] * query[i];
+#pragma unroll
+      for (int j = 0; j < kClassTile; ++j) {  // A tile that hangs over the edge repeats the last class.
+        const auto p = load<N>(prototypes + lesser(first + j, shape.ways - 1) * shape.features + d);
+        for (int i = 0; i < N; ++i) totals[j] += Cosine ? query[i] * p[i] : (query[i] - p[i]) * (query[i] - p[i]);
+      }
+    }
+    const A norm = Cosine ? inverse_norm(warp_sum(squares)) : 0;
+    if (Cosine && lane == 0) norms[q] = norm;
+#pragma unroll
+    for (int j = 0; j < kClassTile; ++j) {
+      const A score = warp_sum(totals[j]);
+      if (lane != 0 || first + j >= shape.ways) continue;
+      static_cast<A*>(a.logits)[row * shape.ways + first + j] =
+          Cosine ? score * norm * norms[shape.queries + first + j] - 1 : distance_logit(a.metric, score);
+    }
+  }
+}
+
+// Row `own` of task `b`, and the feature `d`, of a thread that has one pack of a (B, rows, D) array.
+struct Place {
+  int64_t b, own, d;
+
+  __device__ __forceinline__ Place(int64_t element, int64_t rows, int64_t features)
+      : b(element / features / rows), own(element / features % rows), d(element % features) {}
+};
+
+template <class T, int N, bool Cosine>
+RDFML_KERNEL grad_query_kernel(ProtoBackward a) {
+  using A = Acc<T>;
+  const ProtoShape shape = a.shape;
+  const Place at(thread_in_grid() * N, shape.queries, shape.features);
+  if (at.b >= shape.batch) return;
+  const auto query = load<N>(a.query.row<T>(at.b, at.own) + at.d);
+  Pack<A, N> grad{}, unused{};
+  for (int64_t k = 0; k < shape.ways; ++k) {
+    const auto p = load<N>(static_cast<const A*>(a.prototypes) + (at.b * shape.ways + k) * shape.features + at.d);
+    const auto weights = pair_weights<A>(a, at.b, at.own, k);
+    for (int i = 0; i < N; ++i) add_pair_gradient<Cosine>(weights, query[i], p[i], grad[i], unused[i]);
+  }
+  store<N>(static_cast<T*>(a.grad_query) + thread_in_grid() * N, grad);
+}
+
+// A thread sums a prototype's gradient over all queries, and hands it to the class's members.
+template <class T, int N, bool Cosine>
+RDFML_KERNEL grad_support_kernel(ProtoBackward a) {
+  using A = Acc<T>;
+  const ProtoShape shape = a.shape;
+  const Place at(thread_in_grid() * N, shape.ways, shape.features);
+  if (at.b >= shape.batch) return;
+  const auto p = load<N>(static_cast<const A*>(a.prototypes) + thread_in_grid() * N);
+  Pack<A, N> grad{}, unused{};
+#pragma unroll 4
+  for (int64_t q = 0; q < shape.queries; ++q) {
+    const auto query = load<N>(a.query.row<T>(at.b, q) + at.d);
+    const auto weights = pair_weights<A>(a, at.b, q, at.own);
+    for (int i = 0; i < N; ++i) add_pair_gradient<Cosine>(weights, query[i], p[i], unused[i], grad[i]);
+  }
+  const int64_t* labels = a.labels + at.b * shape.supports;
+  const A share = A{1} / class_size(labels, shape.supports, at.own);
+  for (int i = 0; i < N; ++i) grad[i] *= share;
+  for (int64_t s = 0; s < shape.supports; ++s) {
+    T* out = static_cast<T*>(a.grad_support) + (at.b * shape.supports + s) * shape.features + at.d;
+    if (labels[s] == at.own) store<N>(out, grad);
+    if (at.own == 0 && (labels[s] < 0 || labels[s] >= shape.ways)) store<N>(out, Pack<A, N>{});
+  }
+}
+
+}  // namespace
+
+template <>
+void launch(const ProtoForward& a, Context& context) {
+  const int64_t classes = a.shape.batch * a.shape.ways, blocks = ceil_div(a.shape.batch * a.shape.queries, kWarps);
+  dispatch_packed(a.dtype, {a.shape.features, a.support.batch_stride, a.support.row_stride, a.query.batch_stride, a.query.row_stride},
+                  {a.support.data, a.query.data, a.prototypes}, [&](auto type, auto width) {
+    using T = decltype(type);
+    constexpr int N = decltype(width)::value;
+    start(class_mean_kernel<T, N>, classes, context, a);
+    start(a.metric == Metric::Cosine ? logits_kernel<T, N, true> : logits_kernel<T, N, false>, blocks, context, a);
+  });
+}
+
+template <>
+void launch(const ProtoBackward& a, Context& context) {
+  dispatch_packed(a.dtype, {a.shape.features, a.query.batch_stride, a.query.row_stride},
+                  {a.query.data, a.prototypes, a.grad_support, a.grad_query}, [&](auto type, auto width) {
+    using T = decltype(type);
+    constexpr int N = decltype(width)::value;
+    const bool cosine = a.metric == Metric::Cosine;
+    const int64_t packs = a.shape.batch * a.shape.features / N;
+    start(cosine ? grad_query_kernel<T, N, true> : grad_query_kernel<T, N, false>,
+          ceil_div(packs * a.shape.queries, kThreads), context, a);
+    start(cosine ? grad_support_kernel<T, N, true> : grad_support_kernel<T, N, false>,
+          ceil_div(packs * a.shape.ways, kThreads), context, a);
+  });
+}
+
+}  // namespace rdfml
