@@ -53,3 +53,9 @@ def fade_colours(images: Tensor, most: float, rng: torch.Generator) -> Tensor:
     share = most * torch.rand(*images.shape[:-3], 1, 1, 1, generator=rng)
     red, green, blue = images.split(1, -3)
     return images.lerp((red + green + blue) / 3, share.to(images))
+
+
+def mix_images(images: Tensor, share: float, rng: torch.Generator) -> Tensor:
+    """Blend about `share` of (N, C, H, W) images with the one before, by up to a half."""
+    chosen, amount = torch.rand(2, len(images), 1, 1, 1, generator=rng)
+    return images.lerp(images.roll(1, 0), (amount / 2 * (chosen < share)).to(images))

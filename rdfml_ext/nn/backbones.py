@@ -44,6 +44,7 @@ class Conv4(nn.Module):
             check_count("width", channels, 1, MAX_WIDTH)
         check_count("input_size", input_size, 16, MAX_IMAGE_SIZE)
         check_count("in_channels", in_channels, 1, 3)
+        self.width = tuple(widths)
         self.features = nn.Sequential(
             *(
                 ConvBlock(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after))
@@ -88,6 +89,7 @@ class ResNet12(nn.Module):
         check_count("width", width, 1, MAX_WIDTH // 8)
         check_count("input_size", input_size, 16, MAX_IMAGE_SIZE)
         check_count("in_channels", in_channels, 1, 3)
+        self.width = width
         widths = [in_channels, width, width * 5 // 2, width * 5, width * 10]
         self.features = nn.Sequential(*itertools.starmap(_Residual, itertools.pairwise(widths)))
         self.classifier = _classifier(widths[-1], num_classes)

@@ -54,6 +54,9 @@ class FrozenTeacher(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """(N, D): the input of the classifying layer, or the output of the layer named instead."""
+        return self.features_and_logits(images)[0]
+
+    def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
         name, side = self._tap
         if name is None:
             raise InputError("no final linear layer gives the logits: name a layer with features=")
@@ -63,10 +66,10 @@ class FrozenTeacher(nn.Module):
             taken.append(inputs[0] if side == "input" else _logits(output).clone())
 
         with self.model.get_submodule(name).register_forward_hook(take):
-            self(images)
+            logits = self(images)
         if not taken:
             raise InputError(f"the layer {name!r} never runs")
-        return _vectors(taken[-1])
+        return _vectors(taken[-1]), logits
 
     def _trace(self, probe: Tensor) -> tuple[Tensor, str | None]:
         """The logits, and the name of the last layer to run that has one output for each."""

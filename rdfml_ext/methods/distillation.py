@@ -1,0 +1,221 @@
+"""Pool distillation: a student learns what all teachers say about recovered images."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Device, batch_statistics
+from rdfml_ext._support.errors import InputError, check_choice, check_range
+from rdfml_ext._support.seeds import generator
+from rdfml_ext.attacks.base import check_eps
+from rdfml_ext.attacks.steps import random_start_fgsm
+from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery
+from rdfml_ext.learners import ProtoNet
+from rdfml_ext.methods.data_free import DataFreeMethod
+from rdfml_ext.methods.feature_space import FeatureSpace, Response
+from rdfml_ext.methods.memory import MemoryBank
+from rdfml_ext.methods.robustness import robust_accuracy
+from rdfml_ext.methods.selection import Selector
+from rdfml_ext.nn.augment import fade_colours, mix_images, shift_and_flip
+from rdfml_ext.nn.encoder import EncoderSpec
+from rdfml_ext.pool import ModelPool
+from rdfml_ext.training.method import Config, Stateful
+from rdfml_ext.training.optimisation import Optimisation, Updater
+
+_ANCHORS_A_BATCH = 64
+
+
+@dataclass(frozen=True)
+class DistillationConfig(Config):
+    """The defaults are the `fast` preset. `steps` counts the student's steps, after recovery.
+
+    Attributes:
+        least_tasks: One task is recovered for each teacher that can be picked, but at least this many.
+        tasks_a_step, memory_tasks: How many are recovered at once, and how many are kept.
+        labellers: At most this many teachers, the likeliest, respond to images.
+        labellers_a_step: How many of them see each batch.
+        anchors, anchor_views: The images on which the principal components are found, and over how
+            many shifted and mirrored views responses are averaged.
+        temperature, balance: A teacher's response is its features and its softened predictions.
+            Predictions tell classes apart better, but only where the labellers have many classes
+            between them. The two weigh the same at `balance` classes.
+        whitening: Each component is divided by this power of its deviation.
+        mix, fade: The share of images blended with another, and the most by which they lose colour.
+        own_views: Teachers see each image shifted and mirrored otherwise than the student does, so
+            that the student learns to ignore both.
+        robust_weight, eps: The weight of the distance between the outputs on an image and on an
+            adversarial copy within `eps` of it. Zero is natural training.
+        reward_every: Steps between the rewards of a selector that learns.
+    """
+
+    steps: int = 8000
+    validate_every: int = 1000
+    encoder: EncoderSpec = field(
+        default_factory=lambda: EncoderSpec(width=(32, 32, 48, 32), projection=64, normalize=True)
+    )
+    optimisation: Optimisation = field(default_factory=Optimisation)
+    recovery: Recovery = field(
+        default_factory=lambda: Recovery(PyramidImages(steps=20, lr=0.25, betas=(0.5, 0.99)))
+    )
+    least_tasks: int = 100
+    tasks_a_step: int = 4
+    memory_tasks: int = 1000
+    labellers: int = 100
+    labellers_a_step: int = 2
+    anchors: int = 1024
+    anchor_views: int = 2
+    temperature: float = 4.0
+    balance: int = 100
+    whitening: float = 0.2
+    batch: int = 64
+    mix: float = 0.5
+    fade: float = 0.8
+    own_views: bool = True
+    robust_weight: float = 0.0
+    eps: float = 8 / 255
+    reward_every: int = 500
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_eps(self.eps)
+        check_range("robust_weight", self.robust_weight, 0)
+        check_range("anchors", self.anchors, 2, 8192)
+        if self.encoder.projection is None:
+            raise InputError("encoder.projection must be a number: the components to distil")
+
+
+_FAST = DistillationConfig()
+_ROBUST = {"robust_weight": 4.0, "steps": 5000}
+
+
+class PoolDistillation(DataFreeMethod[DistillationConfig]):
+    """Learns a few-shot encoder from the features of a whole pool. The arguments are `Teapot`'s.
+
+    Args:
+        robust: With a preset's name as `config`, take its attack-resistant variant.
+    """
+
+    name = "distill"
+    presets: ClassVar[Mapping[str, DistillationConfig]] = {
+        "fast": _FAST,
+        "paper": _FAST.replace(steps=60_000, batch=256, least_tasks=400, recovery=Recovery(GeneratorImages())),
+    }
+
+    @classmethod
+    def preset(cls, name: str = "fast", robust: bool = False) -> DistillationConfig:
+        """ "fast", or "paper": the TEAPOT paper's generator and number of steps, for a GPU."""
+        check_choice("preset", name, cls.presets)
+        config = cls.presets[name]
+        if not robust:
+            return config
+        return config.replace(_ROBUST if name == "fast" else {**_ROBUST, "steps": config.steps})
+
+    def __init__(
+        self,
+        pool: ModelPool,
+        *,
+        val: Any = None,
+        config: DistillationConfig | str = "fast",
+        robust: bool = False,
+        select: Selector | str = "uniform",
+        student: nn.Module | None = None,
+        seed: int = 0,
+        device: Device | None = None,
+    ) -> None:
+        if robust and not isinstance(config, str):
+            raise InputError("robust goes with a preset's name; in a config, set robust_weight")
+        config = self.preset(config, robust) if isinstance(config, str) else config
+        super().__init__(pool, config, val, select, seed, device)
+        self.encoder = self._new_encoder(ProtoNet(), student)
+        self.update = Updater(self.encoder, config.optimisation, config.steps)
+        self.memory = MemoryBank(config.memory_tasks)
+        self.space = FeatureSpace(self.encoder.dim, config.whitening, self.device)
+        tasks = max(config.least_tasks, int(self.selector.probabilities.count_nonzero()))
+        self._recovery_steps = -(-tasks // config.tasks_a_step)
+
+    @property
+    def total_steps(self) -> int:
+        return self._recovery_steps + self.config.steps
+
+    def _step(self) -> dict[str, float]:
+        config, step = self.config, self.steps_done - self._recovery_steps
+        if step < 0:
+            self.memory.add(self._recover(config.recovery, self._select(config.tasks_a_step)))
+            return {"tasks_recovered": self.memory.added}
+        if step == 0:
+            self._fit_space()
+        rng, teachers = self._rng("batch"), self._draw_labellers()
+        images = self._fresh_images(ranks.my_share(config.batch), rng)
+        view = self._view(images, rng)
+        with self._autocast():
+            outputs, loss = self.encoder.project(view), view.new_zeros(())
+            for teacher in teachers:
+                response = self._respond(teacher, self._view(images, rng) if config.own_views else view)
+                loss = loss + self.space.error(teacher, outputs, response) / len(teachers)
+            if config.robust_weight > 0:
+                loss = loss + config.robust_weight * self._sensitivity(view, outputs.float(), rng)
+        value = self.update(loss, step)
+        if (step + 1) % config.reward_every == 0:
+            self._reward(teachers)
+        return {"loss": value}
+
+    def _fresh_images(self, count: int, rng: torch.Generator) -> Tensor:
+        images = self._view(self.memory.images(count, rng).to(self.device), rng)
+        return fade_colours(mix_images(images, self.config.mix, rng), self.config.fade, rng)
+
+    def _view(self, images: Tensor, rng: torch.Generator) -> Tensor:
+        return shift_and_flip(images, rng, self.config.recovery.flip)
+
+    @torch.no_grad()
+    def _respond(self, teacher: int, images: Tensor) -> Response:
+        with self._autocast():
+            features, logits = self.pool.load(teacher, self.device).features_and_logits(images)
+        return features.float(), (logits.float() / self.config.temperature).softmax(1)
+
+    def _fit_space(self) -> None:
+        config, rng = self.config, generator(self.seed, "anchors")
+        anchors = self._fresh_images(config.anchors, rng)
+        views = [self._view(anchors, rng) for _ in range(config.anchor_views)]
+
+        def respond(teacher: int) -> Response:
+            each = [self._respond(teacher, part) for view in views for part in view.split(_ANCHORS_A_BATCH)]
+            return [torch.cat(parts).unflatten(0, (len(views), -1)).mean(0) for parts in zip(*each, strict=True)]
+
+        shares = self.selector.probabilities
+        ties = 1e-9 * torch.rand(len(shares), generator=rng, dtype=torch.float64)
+        count = min(config.labellers, int(shares.count_nonzero()))
+        teachers = sorted((shares + ties).topk(count).indices.tolist())
+        classes = sum(self.pool[teacher].facts.num_classes for teacher in teachers)
+        of_features = config.balance / (config.balance + classes)
+        self.space.fit(teachers, respond, (of_features, 1 - of_features))
+
+    def _draw_labellers(self) -> list[int]:
+        teachers = torch.tensor(self.space.teachers)
+        count = min(self.config.labellers_a_step, len(teachers))
+        rng = self._rng("labellers", per_rank=False)
+        return teachers[self.selector.probabilities[teachers].multinomial(count, generator=rng)].tolist()
+
+    def _sensitivity(self, images: Tensor, outputs: Tensor, rng: torch.Generator) -> Tensor:
+        """The mean squared change of the outputs under a one-step attack."""
+        with batch_statistics(self.encoder):
+            adversarial = random_start_fgsm(
+                lambda x: F.mse_loss(self.encoder.project(x).float(), outputs.detach()), images, self.config.eps, rng
+            )
+        return F.mse_loss(self.encoder.project(adversarial).float(), outputs)
+
+    def validate(self) -> dict[str, float]:
+        scores = super().validate()
+        if self.config.robust_weight > 0 and self.val is not None:
+            scores["val_robust"] = robust_accuracy(self.encoder, self.val, self.config.eps, single_step=True)
+        return scores
+
+    def _parts(self) -> Mapping[str, Stateful]:
+        return {"update": self.update, "memory": self.memory, "space": self.space, "selector": self.selector}
+
+    def sample_images(self) -> Tensor | None:
+        return self.memory.sample()

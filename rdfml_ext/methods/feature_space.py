@@ -1,0 +1,84 @@
+"""The principal components of many teachers' responses, in time linear in their number.
+
+Write F for the teachers' standardised responses side by side, and V for F's leading principal axes.
+Regressing a student's output z on F V is, up to a constant, regressing z V^T on F, and that loss is
+a sum over teachers. So a batch needs the responses of only a few teachers, drawn at random, and F
+is never held whole.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rdfml_ext._support import ranks
+
+# A teacher's response to N images: (N, D) blocks, such as its features and its predictions.
+Response = Sequence[Tensor]
+
+
+def _standardise(blocks: Response, shares: Sequence[float]) -> tuple[Tensor, Tensor, Tensor]:
+    """Side by side, centred, and with each block's share as its total variance, whatever its width."""
+    variances = [block.var(0, correction=0).sum().clamp_min(1e-12) for block in blocks]
+    scales = [(share / v).sqrt().expand(b.shape[1]) for b, v, share in zip(blocks, variances, shares, strict=True)]
+    joined, scale = torch.cat(list(blocks), 1), torch.cat(scales)
+    mean = joined.mean(0)
+    return (joined - mean) * scale, mean, scale
+
+
+class FeatureSpace:
+    """For each teacher, the affine map from a shared space to its response.
+
+    Args:
+        dim: The number of components.
+        whitening: Each component is divided by this power of its deviation.
+    """
+
+    def __init__(self, dim: int, whitening: float, device: torch.device) -> None:
+        self.dim, self.whitening, self.device = dim, whitening, device
+        self.decoders: dict[int, dict[str, Tensor]] = {}
+
+    @property
+    def teachers(self) -> list[int]:
+        return list(self.decoders)
+
+    @torch.no_grad()
+    def fit(self, teachers: Sequence[int], respond: Callable[[int], Response], shares: Sequence[float]) -> None:
+        """Two passes over the teachers' responses to one set of images, holding one at a time."""
+        gram = torch.zeros((), device=self.device)
+        for teacher in teachers[ranks.rank() % len(teachers) :: ranks.world_size()]:
+            standard = _standardise(respond(teacher), shares)[0]
+            gram = torch.addmm(gram, standard, standard.T)
+        ranks.average([gram])
+        variances, components = torch.linalg.eigh((gram / gram.diagonal().mean().clamp_min(1e-12)).double())
+        variances, components = variances.flip(0)[: self.dim], components.flip(1)[:, : self.dim]
+        spread = variances.clamp_min(variances[0] * 1e-8 + 1e-30).sqrt()
+        stretch = spread**self.whitening
+        # A target of unit variance a component, which is where a fresh linear head starts.
+        stretch *= ((spread / stretch).square().sum() / len(gram) / self.dim).sqrt()
+        to_axes = F.pad(components * stretch / spread, (0, self.dim - len(spread))).float()
+
+        def decoder(teacher: int) -> dict[str, Tensor]:
+            standard, mean, scale = _standardise(respond(teacher), shares)
+            return {"axes": (to_axes.T @ standard).cpu(), "mean": mean.cpu(), "scale": scale.cpu()}
+
+        fitted = ranks.share_out(teachers, lambda mine: map(decoder, mine))
+        self.load_state_dict(dict(zip(teachers, fitted, strict=True)))
+
+    def error(self, teacher: int, outputs: Tensor, response: Response) -> Tensor:
+        """The share of the variance of a teacher's response that (N, dim) outputs leave unexplained."""
+        decoder = self.decoders[teacher]
+        with torch.autocast(self.device.type, enabled=False):
+            standard = (torch.cat(list(response), 1) - decoder["mean"]) * decoder["scale"]
+            return (outputs.float() @ decoder["axes"] - standard).square().sum(1).mean()
+
+    def state_dict(self) -> dict[Any, Any]:
+        return self.decoders
+
+    def load_state_dict(self, state: dict[Any, Any]) -> None:
+        self.decoders = {
+            teacher: {key: tensor.to(self.device) for key, tensor in decoder.items()}
+            for teacher, decoder in state.items()
+        }

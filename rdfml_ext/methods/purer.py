@@ -1,0 +1,205 @@
+"""PURER (Hu et al., 2023): learnable images for a few teachers' classes, and a curriculum."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Device, frozen
+from rdfml_ext._support.errors import InputError, check_choice, check_range
+from rdfml_ext._support.seeds import generator
+from rdfml_ext.data import sample_episodes
+from rdfml_ext.inversion.critics import judge, total_variation, warn_once_without_bn
+from rdfml_ext.learners import Anil, Learner, ProtoNet
+from rdfml_ext.methods.data_free import DataFreeMethod
+from rdfml_ext.methods.episodic import query_logits
+from rdfml_ext.methods.plateau import Plateau
+from rdfml_ext.methods.selection import Selector
+from rdfml_ext.pool import ModelPool
+from rdfml_ext.training.method import Config, Stateful
+from rdfml_ext.training.optimisation import Optimisation, Updater
+
+_START_NOISE = 0.1
+
+
+@dataclass(frozen=True)
+class PurerConfig(Config):
+    """The defaults are the `fast` preset: the published loop with fewer steps and images.
+
+    Attributes:
+        teachers: How many have images at a time.
+        image_lr: Adam's rate, in pixel units; the published 0.01 is in normalised ones.
+        curriculum_from, patience, hardness: From that step on, after `patience` steps without a gain
+            in training accuracy, the images also ascend `hardness` times an episode's loss.
+        reseat_every: Under a selector that learns, one teacher is replaced this often.
+    """
+
+    steps: int = 400
+    validate_every: int = 50
+    learner: Learner = field(default_factory=lambda: ProtoNet(scale=0.1))
+    optimisation: Optimisation = field(default_factory=lambda: Optimisation("adam", 1e-3, warm_up=None))
+    teachers: int = 13
+    episodes: int = 4
+    ways: int = 5
+    shots: int = 2
+    queries: int = 4
+    image_lr: float = 0.02
+    bn_weight: float = 0.01
+    tv_weight: float = 1e-4
+    l2_weight: float = 1e-5
+    curriculum_from: int = 100
+    patience: int = 6
+    hardness: float = 10.0
+    reseat_every: int = 25
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("ways", self.ways, 2)
+
+
+class _Seats:
+    """The teachers that have images, which of their classes, and those images with their Adam."""
+
+    def __init__(self, config: PurerConfig, count: int, size: int, device: torch.device) -> None:
+        shape = (config.ways, config.shots + config.queries, 3, size, size)
+        self.images = [torch.zeros(shape, device=device, requires_grad=True) for _ in range(count)]
+        self.optimizer = torch.optim.Adam(self.images, config.image_lr, fused=True)
+        self.teachers = [0] * count
+        self.outputs: list[list[int]] = [[] for _ in range(count)]
+
+    @torch.no_grad()
+    def assign(self, seat: int, teacher: int, classes: int, rng: torch.Generator) -> None:
+        images = self.images[seat]
+        self.teachers[seat] = teacher
+        self.outputs[seat] = torch.randperm(classes, generator=rng)[: len(images)].tolist()
+        images.copy_(0.5 + _START_NOISE * torch.randn(images.shape, generator=rng)).clamp_(0, 1)
+        self.optimizer.state.pop(images, None)
+
+    def by_class(self) -> Tensor:
+        """(classes, per_class, 3, H, W). A teacher with a small head fills only part of its seat."""
+        return torch.cat([x[: len(own)] for x, own in zip(self.images, self.outputs, strict=True)])
+
+    @torch.no_grad()
+    def descend(self) -> None:
+        for images in self.images:
+            images.grad = torch.zeros_like(images) if images.grad is None else images.grad
+        ranks.average([images.grad for images in self.images if images.grad is not None])
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for images in self.images:
+            images.clamp_(0, 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"images": self.images, "teachers": self.teachers, "outputs": self.outputs}
+        return {**own, "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for images, stored in zip(self.images, state["images"], strict=True):
+            images.data.copy_(stored)
+        self.teachers, self.outputs = state["teachers"], state["outputs"]
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+class Purer(DataFreeMethod[PurerConfig]):
+    """The baseline that TEAPOT is compared with. The arguments are `Teapot`'s."""
+
+    name = "purer"
+    presets: ClassVar[Mapping[str, PurerConfig]] = {
+        "fast": PurerConfig(),
+        "paper": PurerConfig(
+            steps=60_000,
+            validate_every=500,
+            learner=ProtoNet(),
+            shots=5,
+            queries=15,
+            image_lr=0.0025,
+            curriculum_from=4000,
+            reseat_every=500,
+        ),
+    }
+
+    @classmethod
+    def preset(cls, name: str = "fast", learner: str = "protonet") -> PurerConfig:
+        """A preset with the learner "protonet" or "anil"."""
+        check_choice("preset", name, cls.presets)
+        check_choice("learner", learner, ("protonet", "anil"))
+        config = cls.presets[name]
+        return config.replace(learner=Anil(inner_lr=0.1 if name == "fast" else 0.01)) if learner == "anil" else config
+
+    def __init__(
+        self,
+        pool: ModelPool,
+        *,
+        val: Any = None,
+        config: PurerConfig | str = "fast",
+        select: Selector | str = "uniform",
+        student: nn.Module | None = None,
+        seed: int = 0,
+        device: Device | None = None,
+    ) -> None:
+        super().__init__(pool, config, val, select, seed, device)
+        self.encoder = self._new_encoder(self.config.learner, student)
+        self.update = Updater(self.encoder, self.config.optimisation, self.config.steps)
+        count = min(self.config.teachers, int(self.selector.probabilities.count_nonzero()))
+        self.seats = _Seats(self.config, count, self.encoder.input_size, self.device)
+        self.plateau = Plateau()
+        for seat, teacher in enumerate(self._select(count)):
+            self._seat(seat, teacher)
+
+    def _seat(self, seat: int, teacher: int) -> None:
+        model = self.pool.load(teacher, self.device)
+        warn_once_without_bn([model])
+        self.seats.assign(seat, teacher, model.num_classes, generator(self.seed, "seat", seat, self.steps_done))
+
+    def _step(self) -> dict[str, float]:
+        config, step, seats = self.config, self.steps_done, self.seats
+        for seat in range(ranks.rank(), len(seats.images), ranks.world_size()):
+            (ranks.world_size() * self._inversion_loss(seat)).backward()
+        if step >= config.curriculum_from and self.plateau.reached(config.patience):
+            with frozen(self.encoder):
+                (-config.hardness * self._episodes(seats.by_class(), 1, "harder")[0]).backward()
+        seats.descend()
+
+        loss, accuracy = self._episodes(seats.by_class().detach(), ranks.my_share(config.episodes), "learn")
+        ranks.average([accuracy])
+        self.plateau.observe(float(accuracy))
+        metrics = {"loss": self.update(loss, step), "train_accuracy": 100 * float(accuracy)}
+        if self.selector.learns and (step + 1) % config.reseat_every == 0:
+            self._reward(seats.teachers)
+            self._seat(step // config.reseat_every % len(seats.images), self._select(1)[0])
+        return metrics
+
+    def _inversion_loss(self, seat: int) -> Tensor:
+        config, outputs = self.config, self.seats.outputs[seat]
+        images = self.seats.images[seat][: len(outputs)]
+        labels = torch.tensor(outputs, device=self.device).repeat_interleave(images.shape[1])
+        shift = torch.randint(-2, 3, (2,), generator=generator(self.seed, "roll", seat, self.steps_done))
+        images, teacher = images.flatten(0, 1), self.seats.teachers[seat]
+        with self._autocast():
+            logits, bn_loss = judge(self.pool.load(teacher, self.device), images.roll(shift.tolist(), (2, 3)))
+        priors = config.tv_weight * total_variation(images) + config.l2_weight * (images - 0.5).norm()
+        loss = F.cross_entropy(logits.float(), labels) + config.bn_weight * bn_loss + priors
+        if not loss.isfinite():
+            raise InputError(f"{self.pool[teacher].name}: its loss is not finite, so it cannot be inverted")
+        return loss
+
+    def _episodes(self, images: Tensor, count: int, purpose: str) -> tuple[Tensor, Tensor]:
+        """The learner's loss and accuracy on tasks drawn across all seats' classes."""
+        classes, per_class = images.shape[:2]
+        members = torch.arange(classes * per_class).split(per_class)
+        ways = min(self.config.ways, classes)
+        drawn = sample_episodes(members, count, ways, per_class, 0, self._rng(purpose))
+        tasks = images.flatten(0, 1)[drawn.support.view(count, ways, per_class)]
+        with self._autocast():
+            logits, labels = query_logits(self.config.learner, self.encoder, tasks, self.config.shots)
+        return F.cross_entropy(logits, labels), (logits.argmax(1) == labels).float().mean()
+
+    def _parts(self) -> Mapping[str, Stateful]:
+        return {"update": self.update, "seats": self.seats, "plateau": self.plateau, "selector": self.selector}
+
+    def sample_images(self) -> Tensor | None:
+        return self.seats.by_class().detach()[:15]
