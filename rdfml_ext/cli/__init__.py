@@ -1,0 +1,75 @@
+"""The `rdfml` command: parse arguments, call the library, print."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+import typer
+
+from rdfml_ext._support.errors import DivergenceError, InputError
+from rdfml_ext.cli import audit, demo, evaluate, info, predict, pretrain, report, train
+from rdfml_ext.ops._backend import retain_freed_memory
+
+app = typer.Typer(
+    help="Few-shot encoders from pools of classifiers, without their data.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    demo.demo,
+    info.info,
+    pretrain.pretrain,
+    train.train,
+    evaluate.evaluate,
+    audit.audit,
+    predict.predict,
+    report.report,
+):
+    app.command()(command)
+
+_UsageError = typer.BadParameter.__base__
+
+
+@contextmanager
+def _ranks_of_torchrun() -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _fail(message: object, status: int) -> int:
+    print("error:", *str(message).splitlines(), file=sys.stderr)
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 2 for a user's mistake, 1 for a failed run, 130 after Ctrl-C."""
+    retain_freed_memory()
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        with _ranks_of_torchrun(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print("warning:", message, file=sys.stderr)  # type: ignore[assignment]
+            return app(arguments, prog_name="rdfml", standalone_mode=False) or 0
+    except _UsageError as error:  # type: ignore[misc]
+        return _fail(error.format_message(), 2)
+    except InputError as error:
+        return _fail(error, 2)
+    except (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        return _fail(error, 2)
+    except (DivergenceError, OSError) as error:
+        return _fail(error, 1)
+    except (typer.Abort, KeyboardInterrupt):
+        return 130

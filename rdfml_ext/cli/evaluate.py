@@ -1,0 +1,100 @@
+"""`rdfml evaluate`"""
+
+import json
+import warnings
+from typing import Annotated, Any
+
+from typer import Option
+
+from rdfml_ext import evaluation
+from rdfml_ext._support.devices import resolve_device
+from rdfml_ext._support.errors import InputError
+from rdfml_ext.attacks.base import check_eps
+from rdfml_ext.cli import options as o
+from rdfml_ext.data import ImageSet, load_dataset
+from rdfml_ext.evaluation import Accuracy
+from rdfml_ext.training import Run, load_encoder
+
+
+def _warn_if_seen(description: dict[str, Any], test: ImageSet) -> None:
+    for part in ("train", "val"):
+        seen = set((description.get(part) or {}).get("classes", ())) & set(map(str, test.classes))
+        if seen:
+            warnings.warn(
+                f"{len(seen)} of these classes, such as {min(seen)!r}, are named like the run's {part} classes; "
+                "if they are the same, the score is inflated",
+                stacklevel=2,
+            )
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Accuracy):
+        return value._asdict()
+    return {key: _as_json(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def evaluate(
+    run: o.RunFolder,
+    data: o.Data,
+    split: o.Split = None,
+    shots: Annotated[list[int] | None, Option(help="Examples a class; by default 1 and 5. May be repeated.")] = None,
+    ways: Annotated[int, Option(help="Classes an episode.")] = 5,
+    queries: Annotated[int, Option(help="Queries a class.")] = 15,
+    episodes: Annotated[int, Option(help="Episodes for clean accuracy.")] = 600,
+    head: o.Head = None,
+    attack: Annotated[list[str] | None, Option(help="pgd, cw or autoattack. May be repeated.")] = None,
+    eps: Annotated[list[str] | None, Option(help="The attack's radius; by default 8/255. Repeat it for a sweep.")] = None,
+    norm: Annotated[str, Option(help="linf or l2.")] = "linf",
+    attack_episodes: Annotated[int, Option(help="At most this many of the episodes are attacked.")] = 100,
+    part: Annotated[str, Option(help="Which classes: test, val or train.")] = "test",
+    transductive: Annotated[bool, Option("--transductive", help="Let BatchNorm see the whole query batch.")] = False,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    as_json: o.Json = False,
+) -> None:
+    """Score a run on unseen classes: LAST, and PEAK (the checkpoint that was best on validation)."""
+    radii = [o.number(text) for text in eps or ["8/255"]]
+    for radius in radii:
+        check_eps(radius, norm)
+    if eps and not attack:
+        raise InputError("--eps needs --attack")
+    stored, target = Run(run), resolve_device(device)
+    encoders = {"last": load_encoder(run).to(target)}
+    if stored.weights("best").exists():
+        encoders["peak"] = load_encoder(run, "best").to(target)
+    images = load_dataset(data, split)[part]
+    _warn_if_seen(stored.description(), images)
+    results = []
+    for count in shots or [1, 5]:
+        task: dict[str, Any] = {"shots": count, "ways": ways, "queries": queries, "head": head, "seed": seed}
+        result: dict[str, Any] = {"shots": count, "ways": ways, "episodes": episodes, "transductive": transductive}
+        for name, encoder in encoders.items():
+            result[name] = evaluation.evaluate(encoder, images, episodes=episodes, transductive=transductive, **task)
+        if attack:
+            attacked = min(episodes, attack_episodes)
+            sweep = evaluation.sweep_eps(encoders["last"], images, radii, attacks=attack, norm=norm, episodes=attacked, **task)
+            result["attacks"] = [
+                {"eps": radius, "norm": norm, "episodes": attacked, "clean": r.clean, **r.attacked, "worst": r.worst}
+                for radius, r in sweep.items()
+            ]
+        results.append(result)
+    if as_json:
+        o.say(json.dumps([_as_json(r) | {"attacks": list(map(_as_json, r.get("attacks", [])))} for r in results]))
+    else:
+        _say_results(results, list(dict.fromkeys(attack or ())))
+
+
+def _say_results(results: list[dict[str, Any]], attacks: list[str]) -> None:
+    first = results[0]
+    mode = "transductive" if first["transductive"] else "inductive"
+    o.say(f"{first['ways']}-way accuracy in percent, {mode}, {first['episodes']} episodes, 95% intervals")
+    rows: list[list[object]] = [["shots", "LAST", "PEAK", "PEAK - LAST"]]
+    for result in results:
+        peak = result.get("peak")
+        rows.append([result["shots"], result["last"], peak or "-", f"{peak.mean - result['last'].mean:+.1f}" if peak else "-"])
+    o.say_table(rows)
+    if attacks:
+        o.say(f"\nLAST under {first['attacks'][0]['norm']} attack, inductive, {first['attacks'][0]['episodes']} episodes")
+        columns = ["clean", *attacks, "worst"]
+        rows = [[r["shots"], f"{255 * a['eps']:.4g}/255", *map(a.get, columns)] for r in results for a in r["attacks"]]
+        o.say_table([["shots", "eps", *columns], *rows])

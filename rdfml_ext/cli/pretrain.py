@@ -1,0 +1,29 @@
+"""`rdfml pretrain`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from rdfml_ext.cli import options as o
+from rdfml_ext.data import load_dataset
+from rdfml_ext.training import PretrainConfig, pretrain_pool
+from rdfml_ext.training.settings import override
+
+
+def pretrain(
+    data: o.Data,
+    out: Annotated[Path, Option(help="The folder for the pool.")],
+    split: o.Split = None,
+    models: Annotated[int, Option(help="How many classifiers.")] = PretrainConfig.models,
+    ways: Annotated[int, Option(help="Classes a classifier.")] = PretrainConfig.ways,
+    steps: Annotated[int, Option(help="Steps a classifier; 0 leaves them untrained.")] = PretrainConfig.steps,
+    settings: o.Settings = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    resume: o.Resume = False,
+) -> None:
+    """Train a pool of small classifiers, each on a few of the training classes."""
+    config = override(PretrainConfig(models, ways, steps), o.assignments(settings))
+    pool = pretrain_pool(load_dataset(data, split).train, out, config, seed=seed, resume=resume, device=device)
+    o.say(f"Wrote {len(pool)} models to {out}")

@@ -1,0 +1,28 @@
+"""`rdfml report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.files import write_atomically
+from rdfml_ext.cli import options as o
+from rdfml_ext.data import load_dataset
+
+
+def report(
+    run: o.RunFolder,
+    data: o.OptionalData = None,
+    split: o.Split = None,
+    out: Annotated[Path | None, Option(help="The page; by default report.html in the run.")] = None,
+    episodes: Annotated[int, Option(help="Episodes attacked at each radius.")] = 10,
+    device: o.Device = None,
+) -> None:
+    """Write one self-contained HTML page about a run. With --data it also scores and attacks it."""
+    from rdfml_ext.report import run_page
+
+    test = None if data is None else load_dataset(data, split).test
+    page, path = run_page(run, test, episodes=episodes, device=device), out or run / "report.html"
+    ranks.on_first_rank(lambda: write_atomically(path, page.encode(errors="replace")))
+    o.say(f"Wrote {path}")

@@ -1,0 +1,63 @@
+"""A run's plots, as PNG files. No text of a user's goes into one."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rdfml_ext.evaluation import Robustness
+from rdfml_ext.training.run import Record
+
+
+def _axes(x: str, y: str) -> Axes:
+    axes = Figure(figsize=(6.4, 3.4), layout="constrained").subplots()
+    axes.set(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _png(axes: Axes) -> bytes:
+    file = io.BytesIO()
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(file, format="png", dpi=150)
+    return file.getvalue()
+
+
+def _curve(axes: Axes, records: Sequence[Record], key: str, label: str) -> None:
+    points = [(record["step"], record[key]) for record in records if key in record]
+    if points:
+        axes.plot(*zip(*points, strict=True), marker=".", label=label)
+
+
+def accuracy(records: Sequence[Record], marked: Mapping[str, Record]) -> bytes:
+    axes = _axes("step", "validation accuracy (%)")
+    _curve(axes, records, "val_accuracy", "clean")
+    _curve(axes, records, "val_robust", "under PGD-10")
+    for (name, record), marker in zip(marked.items(), "s^", strict=False):
+        axes.plot(record["step"], record["val_accuracy"], marker, color="black", fillstyle="none", markersize=10, label=name)
+    axes.legend(frameon=False)
+    return _png(axes)
+
+
+def losses(records: Sequence[Record]) -> bytes:
+    axes = _axes("step", "loss of that step")
+    for key, label in (("loss", "encoder"), ("similarity_loss", "similarity learner"), ("concept_loss", "concept learner")):
+        _curve(axes, records, key, label)
+    axes.legend(frameon=False)
+    return _png(axes)
+
+
+def teacher_weights(records: Sequence[Record]) -> bytes:
+    axes = _axes("step", "chance of being picked")
+    shares = [record["teacher_probabilities"] for record in records]
+    axes.plot([record["step"] for record in records], shares, marker=".", linewidth=0.8, alpha=0.6)
+    return _png(axes)
+
+
+def against_eps(sweep: Mapping[float, Robustness]) -> bytes:
+    axes = _axes("eps, in 255ths", "accuracy (%)")
+    means, intervals = zip(*(result.worst for result in sweep.values()), strict=True)
+    axes.errorbar([255 * eps for eps in sweep], means, intervals, marker="o", capsize=3)
+    axes.set_ylim(bottom=0)
+    return _png(axes)
