@@ -1,5 +1,6 @@
 """Pool distillation: a student learns what all teachers say about recovered images."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from rdfml_ext._support.errors import InputError, check_choice, check_range
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.attacks.base import check_eps
 from rdfml_ext.attacks.steps import random_start_fgsm
+from rdfml_ext.data.images import to_bytes, to_floats
 from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery
 from rdfml_ext.learners import ProtoNet
 from rdfml_ext.methods.data_free import DataFreeMethod
@@ -27,7 +29,7 @@ from rdfml_ext.pool import ModelPool
 from rdfml_ext.training.method import Config, Stateful
 from rdfml_ext.training.optimisation import Optimisation, Updater
 
-_ANCHORS_A_BATCH = 64
+_TEACHER_BATCH = 64  # Activations then stay in cache.
 
 
 @dataclass(frozen=True)
@@ -38,19 +40,16 @@ class DistillationConfig(Config):
         least_tasks: One task is recovered for each teacher that can be picked, but at least this many.
         tasks_a_step, memory_tasks: How many are recovered at once, and how many are kept.
         labellers: At most this many teachers, the likeliest, respond to images.
-        labellers_a_step: How many of them see each batch.
-        anchors, anchor_views: The images on which the principal components are found, and over how
-            many shifted and mirrored views responses are averaged.
+        anchors: The images on which the principal components of their responses are found.
+        rounds, images_a_round, labellers_a_round: The student's training set grows in rounds over
+            the first half of its steps. In each, fresh images go to a draw of the labellers.
         temperature, balance: A teacher's response is its features and its softened predictions.
             Predictions tell classes apart better, but only where the labellers have many classes
             between them. The two weigh the same at `balance` classes.
         whitening: Each component is divided by this power of its deviation.
         mix, fade: The share of images blended with another, and the most by which they lose colour.
-        own_views: Teachers see each image shifted and mirrored otherwise than the student does, so
-            that the student learns to ignore both.
         robust_weight, eps: The weight of the distance between the outputs on an image and on an
             adversarial copy within `eps` of it. Zero is natural training.
-        reward_every: Steps between the rewards of a selector that learns.
     """
 
     steps: int = 8000
@@ -66,19 +65,18 @@ class DistillationConfig(Config):
     tasks_a_step: int = 4
     memory_tasks: int = 1000
     labellers: int = 100
-    labellers_a_step: int = 2
     anchors: int = 1024
-    anchor_views: int = 2
+    rounds: int = 20
+    images_a_round: int = 1024
+    labellers_a_round: int = 50
     temperature: float = 4.0
     balance: int = 100
     whitening: float = 0.2
     batch: int = 64
     mix: float = 0.5
     fade: float = 0.8
-    own_views: bool = True
     robust_weight: float = 0.0
     eps: float = 8 / 255
-    reward_every: int = 500
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +91,28 @@ _FAST = DistillationConfig()
 _ROBUST = {"robust_weight": 4.0, "steps": 5000}
 
 
+class _Lessons:
+    """Images as bytes, the points that the student should give for them, and the last labellers."""
+
+    def __init__(self) -> None:
+        self.images, self.targets = torch.empty(0, dtype=torch.uint8), torch.empty(0)
+        self.labellers: list[int] = []
+
+    def add(self, images: Tensor, targets: Tensor) -> None:
+        self.images = torch.cat([self.images, images])
+        self.targets = torch.cat([self.targets, targets])
+
+    def draw(self, count: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+        rows = torch.randint(len(self.images), (count,), generator=rng)
+        return to_floats(self.images[rows]), self.targets[rows]
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self).copy()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.images, self.targets, self.labellers = state["images"], state["targets"], state["labellers"]
+
+
 class PoolDistillation(DataFreeMethod[DistillationConfig]):
     """Learns a few-shot encoder from the features of a whole pool. The arguments are `Teapot`'s.
 
@@ -103,7 +123,7 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
     name = "distill"
     presets: ClassVar[Mapping[str, DistillationConfig]] = {
         "fast": _FAST,
-        "paper": _FAST.replace(steps=60_000, batch=256, least_tasks=400, recovery=Recovery(GeneratorImages())),
+        "paper": _FAST.replace(steps=60_000, batch=256, least_tasks=400, rounds=200, labellers_a_round=100, recovery=Recovery(GeneratorImages())),
     }
 
     @classmethod
@@ -135,6 +155,7 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
         self.update = Updater(self.encoder, config.optimisation, config.steps)
         self.memory = MemoryBank(config.memory_tasks)
         self.space = FeatureSpace(self.encoder.dim, config.whitening, self.device)
+        self.lessons = _Lessons()
         tasks = max(config.least_tasks, int(self.selector.probabilities.count_nonzero()))
         self._recovery_steps = -(-tasks // config.tasks_a_step)
 
@@ -149,20 +170,18 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
             return {"tasks_recovered": self.memory.added}
         if step == 0:
             self._fit_space()
-        rng, teachers = self._rng("batch"), self._draw_labellers()
-        images = self._fresh_images(ranks.my_share(config.batch), rng)
-        view = self._view(images, rng)
+        round_number, into_round = divmod(step, max(1, config.steps // (2 * config.rounds)))
+        if into_round == 0 and round_number < config.rounds:
+            self._label_fresh_images()
+        rng = self._rng("batch")
+        images, targets = (t.to(self.device) for t in self.lessons.draw(ranks.my_share(config.batch), rng))
+        images = self._view(images, rng)
         with self._autocast():
-            outputs, loss = self.encoder.project(view), view.new_zeros(())
-            for teacher in teachers:
-                response = self._respond(teacher, self._view(images, rng) if config.own_views else view)
-                loss = loss + self.space.error(teacher, outputs, response) / len(teachers)
+            outputs = self.encoder.project(images).float()
+            loss = F.mse_loss(outputs, targets)
             if config.robust_weight > 0:
-                loss = loss + config.robust_weight * self._sensitivity(view, outputs.float(), rng)
-        value = self.update(loss, step)
-        if (step + 1) % config.reward_every == 0:
-            self._reward(teachers)
-        return {"loss": value}
+                loss = loss + config.robust_weight * self._sensitivity(images, outputs, rng)
+        return {"loss": self.update(loss, step)}
 
     def _fresh_images(self, count: int, rng: torch.Generator) -> Tensor:
         images = self._view(self.memory.images(count, rng).to(self.device), rng)
@@ -172,33 +191,37 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
         return shift_and_flip(images, rng, self.config.recovery.flip)
 
     @torch.no_grad()
-    def _respond(self, teacher: int, images: Tensor) -> Response:
+    def _respond(self, images: Tensor, teacher: int) -> Response:
+        """Each teacher sees its own shifts and mirror images, so their consensus ignores both."""
+        model = self.pool.load(teacher, self.device)
+        rng = generator(self.seed, "view", self.steps_done, teacher)
         with self._autocast():
-            features, logits = self.pool.load(teacher, self.device).features_and_logits(images)
-        return features.float(), (logits.float() / self.config.temperature).softmax(1)
+            parts = [model.features_and_logits(self._view(part, rng)) for part in images.split(_TEACHER_BATCH)]
+        features, logits = (torch.cat(column).float() for column in zip(*parts, strict=True))
+        return features, (logits / self.config.temperature).softmax(1)
 
     def _fit_space(self) -> None:
         config, rng = self.config, generator(self.seed, "anchors")
-        anchors = self._fresh_images(config.anchors, rng)
-        views = [self._view(anchors, rng) for _ in range(config.anchor_views)]
-
-        def respond(teacher: int) -> Response:
-            each = [self._respond(teacher, part) for view in views for part in view.split(_ANCHORS_A_BATCH)]
-            return [torch.cat(parts).unflatten(0, (len(views), -1)).mean(0) for parts in zip(*each, strict=True)]
-
         shares = self.selector.probabilities
         ties = 1e-9 * torch.rand(len(shares), generator=rng, dtype=torch.float64)
         count = min(config.labellers, int(shares.count_nonzero()))
         teachers = sorted((shares + ties).topk(count).indices.tolist())
         classes = sum(self.pool[teacher].facts.num_classes for teacher in teachers)
         of_features = config.balance / (config.balance + classes)
+        respond = functools.partial(self._respond, self._fresh_images(config.anchors, rng))
         self.space.fit(teachers, respond, (of_features, 1 - of_features))
 
-    def _draw_labellers(self) -> list[int]:
-        teachers = torch.tensor(self.space.teachers)
-        count = min(self.config.labellers_a_step, len(teachers))
-        rng = self._rng("labellers", per_rank=False)
-        return teachers[self.selector.probabilities[teachers].multinomial(count, generator=rng)].tolist()
+    def _label_fresh_images(self) -> None:
+        if self.lessons.labellers:
+            self._reward(self.lessons.labellers)
+        rng, candidates = self._rng("round", per_rank=False), torch.tensor(self.space.teachers)
+        count = min(self.config.labellers_a_round, len(candidates))
+        drawn = self.selector.probabilities[candidates].multinomial(count, generator=rng)
+        self.lessons.labellers = candidates[drawn].tolist()
+        images = self._fresh_images(self.config.images_a_round, rng)
+        mine = images.tensor_split(ranks.world_size())[ranks.rank()]
+        targets = self.space.locate(self.lessons.labellers, functools.partial(self._respond, mine))
+        self.lessons.add(to_bytes(images).cpu(), torch.cat(ranks.gather(targets.cpu())))
 
     def _sensitivity(self, images: Tensor, outputs: Tensor, rng: torch.Generator) -> Tensor:
         """The mean squared change of the outputs under a one-step attack."""
@@ -215,7 +238,7 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
         return scores
 
     def _parts(self) -> Mapping[str, Stateful]:
-        return {"update": self.update, "memory": self.memory, "space": self.space, "selector": self.selector}
+        return {"update": self.update, "memory": self.memory, "space": self.space, "lessons": self.lessons, "selector": self.selector}
 
     def sample_images(self) -> Tensor | None:
         return self.memory.sample()

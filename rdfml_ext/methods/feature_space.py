@@ -1,9 +1,8 @@
 """The principal components of many teachers' responses, in time linear in their number.
 
 Write F for the teachers' standardised responses side by side, and V for F's leading principal axes.
-Regressing a student's output z on F V is, up to a constant, regressing z V^T on F, and that loss is
-a sum over teachers. So a batch needs the responses of only a few teachers, drawn at random, and F
-is never held whole.
+Both F F^T, which gives V, and an image's coordinates F V are sums over teachers. So F is never held
+whole, and a random subset of the teachers gives an estimate of the coordinates.
 """
 
 from collections.abc import Callable, Sequence
@@ -67,12 +66,15 @@ class FeatureSpace:
         fitted = ranks.share_out(teachers, lambda mine: map(decoder, mine))
         self.load_state_dict(dict(zip(teachers, fitted, strict=True)))
 
-    def error(self, teacher: int, outputs: Tensor, response: Response) -> Tensor:
-        """The share of the variance of a teacher's response that (N, dim) outputs leave unexplained."""
-        decoder = self.decoders[teacher]
-        with torch.autocast(self.device.type, enabled=False):
-            standard = (torch.cat(list(response), 1) - decoder["mean"]) * decoder["scale"]
-            return (outputs.float() @ decoder["axes"] - standard).square().sum(1).mean()
+    @torch.no_grad()
+    def locate(self, teachers: Sequence[int], respond: Callable[[int], Response]) -> Tensor:
+        """The (N, dim) points that best explain these teachers' responses, by least squares."""
+        moments = normal = torch.zeros((), device=self.device)
+        for teacher in teachers:
+            mean, scale, axes = (self.decoders[teacher][key] for key in ("mean", "scale", "axes"))
+            standard = (torch.cat(list(respond(teacher)), 1) - mean) * scale
+            moments, normal = moments.addmm(standard, axes.T), normal.addmm(axes, axes.T)
+        return moments @ torch.linalg.pinv(normal, rtol=1e-5, hermitian=True)
 
     def state_dict(self) -> dict[Any, Any]:
         return self.decoders

@@ -1,0 +1,80 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from toys import shapes
+
+import rdfml_ext as rx
+from rdfml_ext.ops._backend import absent_because
+
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=30,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+if library := os.environ.get("RDFML_EMULATED_KERNELS"):  # See emulation/test_emulation.py.
+    torch.ops.load_library(library)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def device(request):
+    if request.param == "cuda":
+        torch.backends.cudnn.allow_tf32 = False
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def native(device):
+    """With RDFML_BACKEND=native, absent kernels fail the test instead of skipping it."""
+    if absent_because[device.type] and os.environ.get("RDFML_BACKEND") != "native":
+        pytest.skip(absent_because[device.type])
+    with rx.use_backend("native"):
+        yield
+
+
+@pytest.fixture(params=["native", "reference"])
+def backend(request, device):
+    if request.param == "native":
+        request.getfixturevalue("native")
+    with rx.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def data():
+    return rx.load_dataset(shapes(), "auto")
+
+
+@pytest.fixture(scope="session")
+def pool_folder(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pool")
+    config = rx.PretrainConfig(4, steps=60, batch=32, width=16, input_size=16, flip=False, lr=0.02)
+    rx.pretrain_pool(data.train, folder, config, device="cpu")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pool(pool_folder):
+    return rx.ModelPool.from_folder(pool_folder)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """A folder with pools/cifar-fs, pools/off-domain and cifar100.npz."""
+    if "RDFML_TEST_DATA" not in os.environ:
+        pytest.skip("RDFML_TEST_DATA is not set")
+    return Path(os.environ["RDFML_TEST_DATA"])

@@ -1,0 +1,127 @@
+import functools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from parity import assert_differentiable_twice, assert_near, assert_parity, every_dtype, every_layout, laid_out
+
+from rdfml_ext import InputError, ops
+
+pytestmark = pytest.mark.usefixtures("backend")
+every_norm = pytest.mark.parametrize("norm", ["linf", "l2"])
+SETTINGS = {"step_size": 0.05, "eps": 0.1}
+
+
+def definition(adv, clean, grad, step_size, eps, norm, bounds=(0, 1)):
+    if norm == "linf":
+        offset = (adv + step_size * grad.sign() - clean).clamp(-eps, eps)
+    else:
+        dims = tuple(range(1, adv.dim()))
+        offset = adv + step_size * grad / grad.norm(2, dims, keepdim=True) - clean
+        offset = offset * (eps / offset.norm(2, dims, keepdim=True)).clamp_max(1)
+    return (clean + offset).clamp(*bounds)
+
+
+def inputs(shape, device, dtype=torch.float32):
+    clean = torch.rand(shape)
+    return [t.to(device, dtype) for t in (clean + 0.1 * torch.randn(shape), clean, torch.randn(shape))]
+
+
+@pytest.mark.parity
+@every_dtype
+@every_layout
+@every_norm
+@pytest.mark.parametrize("shape", [(5, 1), (3, 3, 5, 7), (4, 3, 8, 8), (2, 20000)], ids=str)
+def test_parity(shape, norm, layout, dtype, device):
+    adv, clean, grad = inputs(shape, device, dtype)
+    settings = {**SETTINGS, "norm": norm, "bounds": (0.1, 0.8)}
+    result = ops.pgd_step(laid_out(adv, layout), laid_out(clean, layout), grad, **settings)
+    assert result.dtype == dtype
+    assert_near(result, definition(adv.double(), clean.double(), grad.double(), **settings))
+
+
+@every_norm
+def test_derivatives(norm, device):
+    step = functools.partial(ops.pgd_step, **SETTINGS, norm=norm)
+    assert_parity(step, functools.partial(definition, **SETTINGS, norm=norm), inputs((3, 9), device))
+    assert_differentiable_twice(step, *inputs((2, 4), device))
+
+
+@every_norm
+@given(eps=st.floats(0, 2), step_size=st.floats(0, 5), size=st.integers(1, 70))
+def test_the_result_is_inside_the_ball_and_the_bounds(eps, step_size, size, norm, device):
+    adv, clean, grad = inputs((3, size), device)
+    result = ops.pgd_step(adv, clean, grad, step_size=step_size, eps=eps, norm=norm)
+    assert (result - clean).norm(2 if norm == "l2" else torch.inf, 1).max() <= eps + 1e-6
+    assert 0 <= result.min() <= result.max() <= 1
+
+
+@pytest.mark.parity
+@every_layout
+@every_norm
+@pytest.mark.parametrize("which", [0, 1, 2])
+def test_out_may_be_an_input(which, norm, layout, device):
+    tensors = [laid_out(t, layout) for t in inputs((3, 4, 6), device)]
+    expected, out = ops.pgd_step(*tensors, **SETTINGS, norm=norm), tensors[which]
+    version = out._version
+    assert ops.pgd_step(*tensors, **SETTINGS, norm=norm, out=out) is out
+    assert_near(out, expected)
+    assert out._version > version
+
+
+def test_out_may_overlap_an_input(device):
+    adv, clean, grad = inputs((200,), device)
+    expected = ops.pgd_step(adv[:-1], clean[1:], grad[1:], **SETTINGS)
+    assert torch.equal(ops.pgd_step(adv[:-1], clean[1:], grad[1:], **SETTINGS, out=adv[1:]), expected)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_the_l2_step_ignores_the_size_of_the_gradient(scale, device):
+    adv, clean, grad = inputs((2, 50), device)
+    step = functools.partial(ops.pgd_step, adv, clean, **SETTINGS, norm="l2")
+    assert_near(step(grad * scale), step(grad))
+
+
+@pytest.mark.parity
+@every_norm
+def test_a_zero_gradient_gives_no_step_and_a_zero_radius_the_clean_image(norm, device):
+    adv, clean, grad = inputs((2, 9), device)
+    assert torch.equal(ops.pgd_step(clean, clean, 0 * grad, **SETTINGS, norm=norm), clean)
+    assert torch.equal(ops.pgd_step(adv, clean, grad, step_size=1, eps=0, norm=norm), clean)
+
+
+@pytest.mark.parity
+@every_norm
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("which", [0, 1, 2])
+def test_nan_and_infinity_go_as_in_the_reference(which, poison, norm, device):
+    tensors = inputs((2, 20), device)
+    tensors[which][0, 3] = poison
+    result = ops.pgd_step(*tensors, **SETTINGS, norm=norm)
+    assert_near(result, ops.reference.pgd_step(*tensors, **SETTINGS, norm=norm))
+    assert result[1].isfinite().all()
+
+
+@pytest.mark.parity
+@every_norm
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0)], ids=str)
+def test_empty_batches(shape, norm, device):
+    assert ops.pgd_step(*inputs(shape, device), **SETTINGS, norm=norm).shape == shape
+
+
+def test_mistakes_are_named(device):
+    adv, clean, grad = inputs((2, 3), device)
+    for changes, message in [
+        ({"grad": grad[:1]}, "grad must have shape"),
+        ({"clean": clean.to("meta")}, "clean is on meta"),
+        ({"eps": -1}, "eps must be"),
+        ({"step_size": torch.nan}, "step_size must be"),
+        ({"bounds": (1, 0)}, "bounds must be"),
+        ({"norm": "l1"}, "unknown norm"),
+        ({"out": adv.double()}, "out must have"),
+        ({"out": adv.clone().requires_grad_()}, "not differentiable"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            ops.pgd_step(**{"adv": adv, "clean": clean, "grad": grad, **SETTINGS, **changes})

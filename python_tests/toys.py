@@ -1,0 +1,79 @@
+"""Small data and settings that let whole methods run in a second."""
+
+import torch
+import torch.nn.functional as F
+
+import rdfml_ext as rx
+
+
+def shapes(classes=40, per_class=24, size=16, seed=0):
+    """Each class is a coarse pattern, shifted, tinted and noisy enough to defeat raw pixels."""
+    rng = torch.Generator().manual_seed(seed)
+    patterns = F.interpolate(torch.randn(classes, 3, 4, 4, generator=rng), size, mode="bilinear")
+    images = patterns.repeat_interleave(per_class, 0)
+    shifts = torch.randint(-2, 3, (len(images), 2), generator=rng).tolist()
+    images = torch.stack([x.roll(shift, (1, 2)) for x, shift in zip(images, shifts, strict=True)])
+    images += 0.7 * torch.randn(len(images), 3, 1, 1, generator=rng)
+    images += 0.3 * torch.randn(images.shape, generator=rng)
+    labels = [f"class {i:02}" for i in range(classes) for _ in range(per_class)]
+    return rx.ImageSet((255 * images.sigmoid()).byte(), labels)
+
+
+_ALL = {"validate_every": 3, "encoder.width": 8, "encoder.input_size": 16}
+_RECOVERY = {"recovery.images.steps": 2, "recovery.per_class": 4}
+TINY = {
+    "teapot": {
+        **_ALL,
+        **_RECOVERY,
+        "steps": 9,
+        "teachers_a_step": 2,
+        "opening_tasks": 2,
+        "check_every": 1,
+        "patience": 1,
+    },
+    "distill": {
+        **_ALL,
+        **_RECOVERY,
+        "steps": 8,
+        "least_tasks": 1,
+        "tasks_a_step": 2,
+        "anchors": 32,
+        "rounds": 2,
+        "images_a_round": 16,
+        "labellers_a_round": 3,
+        "batch": 8,
+        "encoder.projection": 8,
+    },
+    "resistance": {**_ALL, "steps": 6, "ways": 4, "attack": "pgd", "attack_steps": 1, "redistribute_every": 2},
+    "purer": {**_ALL, "steps": 8, "teachers": 2, "episodes": 2, "curriculum_from": 1, "patience": 1, "reseat_every": 3},
+    "dro": {"steps": 6, "validate_every": 3, "teachers_a_step": 2, "learner.steps": 1},
+    "average": {"learner.steps": 1},
+    "random": {**_ALL, "learner.steps": 1},
+}
+KINDS = {m.name: m for m in (rx.Teapot, rx.PoolDistillation, rx.Resistance, rx.Purer, rx.Dro, rx.Average, rx.Random)}
+
+
+def tiny(name, pool, data, changes=None, **arguments):
+    config = KINDS[name].presets["fast"].replace({**TINY[name], **(changes or {})})
+    source = {"resistance": [data.train], "random": []}.get(name, [pool])
+    return KINDS[name](*source, **{"val": data.val, "device": "cpu", **arguments}, config=config)
+
+
+def flags(name, **changes):
+    """The same settings for the command line."""
+    return [f"--set={key}={value}" for key, value in {**TINY[name], **changes}.items()]
+
+
+def same_weights(first, second):
+    first, second = first.state_dict(), second.state_dict()
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def snapshot(model):
+    """All that a borrower of a model must leave as it was."""
+    return (
+        [module.training for module in model.modules()],
+        [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules()],
+        [(p.requires_grad, p.device, p.stride(), p.grad is None or p.grad.tolist()) for p in model.parameters()],
+        {key: tensor.tolist() for key, tensor in model.state_dict().items()},
+    )
