@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from rdfml_ext.ops._backend import absent_because
 
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -62,7 +64,7 @@ def data():
 @pytest.fixture(scope="session")
 def pool_folder(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pool")
-    config = rx.PretrainConfig(4, steps=60, batch=32, width=16, input_size=16, flip=False, lr=0.02)
+    config = rx.PretrainConfig(4, steps=80, batch=32, width=16, input_size=16, flip=False, lr=0.02)
     rx.pretrain_pool(data.train, folder, config, device="cpu")
     return folder
 

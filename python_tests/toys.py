@@ -6,15 +6,15 @@ import torch.nn.functional as F
 import rdfml_ext as rx
 
 
-def shapes(classes=40, per_class=24, size=16, seed=0):
-    """Each class is a coarse pattern, shifted, tinted and noisy enough to defeat raw pixels."""
+def shapes(classes=60, per_class=24, size=16, seed=0):
+    """Each class is a coarse grey pattern, under random colours that an encoder must ignore."""
     rng = torch.Generator().manual_seed(seed)
-    patterns = F.interpolate(torch.randn(classes, 3, 4, 4, generator=rng), size, mode="bilinear")
+    patterns = F.interpolate(torch.randn(classes, 1, 4, 4, generator=rng), size, mode="bilinear")
     images = patterns.repeat_interleave(per_class, 0)
-    shifts = torch.randint(-2, 3, (len(images), 2), generator=rng).tolist()
+    shifts = torch.randint(-1, 2, (len(images), 2), generator=rng).tolist()
     images = torch.stack([x.roll(shift, (1, 2)) for x, shift in zip(images, shifts, strict=True)])
-    images += 0.7 * torch.randn(len(images), 3, 1, 1, generator=rng)
-    images += 0.3 * torch.randn(images.shape, generator=rng)
+    tints = torch.randn(len(images), 3, 2, 2, generator=rng)
+    images = images + 2.5 * F.interpolate(tints - tints.mean(1, True), size, mode="bilinear")
     labels = [f"class {i:02}" for i in range(classes) for _ in range(per_class)]
     return rx.ImageSet((255 * images.sigmoid()).byte(), labels)
 
@@ -44,13 +44,39 @@ TINY = {
         "batch": 8,
         "encoder.projection": 8,
     },
-    "resistance": {**_ALL, "steps": 6, "ways": 4, "attack": "pgd", "attack_steps": 1, "redistribute_every": 2},
-    "purer": {**_ALL, "steps": 8, "teachers": 2, "episodes": 2, "curriculum_from": 1, "patience": 1, "reseat_every": 3},
+    "resistance": {
+        **_ALL,
+        "steps": 6,
+        "ways": 4,
+        "attack": "pgd",
+        "attack_steps": 1,
+        "redistribute_every": 2,
+    },
+    "purer": {
+        **_ALL,
+        "steps": 8,
+        "teachers": 2,
+        "episodes": 2,
+        "curriculum_from": 1,
+        "patience": 1,
+        "reseat_every": 3,
+    },
     "dro": {"steps": 6, "validate_every": 3, "teachers_a_step": 2, "learner.steps": 1},
     "average": {"learner.steps": 1},
     "random": {**_ALL, "learner.steps": 1},
 }
-KINDS = {m.name: m for m in (rx.Teapot, rx.PoolDistillation, rx.Resistance, rx.Purer, rx.Dro, rx.Average, rx.Random)}
+KINDS = {
+    m.name: m
+    for m in (
+        rx.Teapot,
+        rx.PoolDistillation,
+        rx.Resistance,
+        rx.Purer,
+        rx.Dro,
+        rx.Average,
+        rx.Random,
+    )
+}
 
 
 def tiny(name, pool, data, changes=None, **arguments):
@@ -66,7 +92,9 @@ def flags(name, **changes):
 
 def same_weights(first, second):
     first, second = first.state_dict(), second.state_dict()
-    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+    return first.keys() == second.keys() and all(
+        torch.equal(first[key], second[key]) for key in first
+    )
 
 
 def snapshot(model):
@@ -74,6 +102,9 @@ def snapshot(model):
     return (
         [module.training for module in model.modules()],
         [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules()],
-        [(p.requires_grad, p.device, p.stride(), p.grad is None or p.grad.tolist()) for p in model.parameters()],
+        [
+            (p.requires_grad, p.device, p.stride(), p.grad is None or p.grad.tolist())
+            for p in model.parameters()
+        ],
         {key: tensor.tolist() for key, tensor in model.state_dict().items()},
     )

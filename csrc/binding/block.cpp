@@ -40,7 +40,8 @@ std::tuple<Tensor, Tensor, Tensor> block(const Tensor& x, const Tensor& affine, 
   return {y, winner, stats};
 }
 
-Tensor block_reduce(const Tensor& grad_y, const Tensor& winner, const Tensor& x, const Tensor& centre) {
+Tensor block_reduce(const Tensor& grad_y, const Tensor& winner, const Tensor& x,
+                    const Tensor& centre) {
   Call call(x);
   const Layout layout(x);
   Tensor sums = call.empty({2, layout.shape.channels}, ScalarType::Double);
@@ -53,19 +54,21 @@ Tensor block_reduce(const Tensor& grad_y, const Tensor& winner, const Tensor& x,
 }
 
 // Without stats, only the shape and dtype of x are used.
-Tensor block_backward(const Tensor& grad_y, const Tensor& winner, const Tensor& affine, const Tensor& x,
-                      std::optional<Tensor> stats, std::optional<Tensor> grad_stats) {
+Tensor block_backward(const Tensor& grad_y, const Tensor& winner, const Tensor& affine,
+                      const Tensor& x, std::optional<Tensor> stats,
+                      std::optional<Tensor> grad_stats) {
   Call call(x);
   const Layout layout(x);
   const int64_t channels = layout.shape.channels;
   require(stats.has_value() == grad_stats.has_value(), "stats and grad_stats go together");
   Tensor grad_x = call.empty(sizes_of(x), x.scalar_type(), layout.strides);
-  launch(BlockBackward{dtype_of(x), layout.shape, layout.read_pooled(call, grad_y, x.scalar_type()),
-                       layout.read_winner(call, winner), call.read(affine, {2, channels}, acc_type(x)),
-                       stats ? call.read(x, layout.strides) : nullptr,
-                       stats ? call.read_stats(*stats, channels) : nullptr,
-                       stats ? call.read_stats(*grad_stats, channels) : nullptr, grad_x.data_ptr()},
-         call);
+  launch(
+      BlockBackward{dtype_of(x), layout.shape, layout.read_pooled(call, grad_y, x.scalar_type()),
+                    layout.read_winner(call, winner), call.read(affine, {2, channels}, acc_type(x)),
+                    stats ? call.read(x, layout.strides) : nullptr,
+                    stats ? call.read_stats(*stats, channels) : nullptr,
+                    stats ? call.read_stats(*grad_stats, channels) : nullptr, grad_x.data_ptr()},
+      call);
   return grad_x;
 }
 

@@ -3,7 +3,9 @@
 
 STABLE_TORCH_LIBRARY(rdfml, m) {
   m.def("moments(Tensor x) -> Tensor");
-  m.def("bn_stat_loss(Tensor x, Tensor running_mean, Tensor running_var) -> (Tensor, Tensor, Tensor)");
+  m.def(
+      "bn_stat_loss(Tensor x, Tensor running_mean, Tensor running_var) -> (Tensor, Tensor, "
+      "Tensor)");
   m.def("moments_backward(Tensor x, Tensor stats, Tensor grad_stats, Tensor? factor) -> Tensor");
   m.def("block(Tensor x, Tensor affine, bool with_stats) -> (Tensor, Tensor, Tensor)");
   m.def("block_reduce(Tensor grad_y, Tensor winner, Tensor x, Tensor centre) -> Tensor");

@@ -65,7 +65,9 @@ ScalarType acc_type(const Tensor& tensor) {
   return dtype_of(tensor) == DType::Double ? ScalarType::Double : ScalarType::Float;
 }
 
-Sizes sizes_of(const Tensor& tensor) { return tensor.sizes().vec(); }
+Sizes sizes_of(const Tensor& tensor) {
+  return tensor.sizes().vec();
+}
 
 Sizes contiguous_strides(const Sizes& sizes) {
   Sizes strides(sizes.size());
@@ -120,7 +122,8 @@ Call::Call(const Tensor& first)
 Tensor Call::empty(const Sizes& sizes, ScalarType type, const Sizes& strides) const {
   AtenTensorHandle handle;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
-                                                  shim_type(type), device_type_, device_index_, &handle));
+                                                  shim_type(type), device_type_, device_index_,
+                                                  &handle));
   Tensor tensor(handle);
   prefer_huge_pages(tensor);
   return tensor;
@@ -143,7 +146,8 @@ const void* Call::read(const Tensor& tensor, const Sizes& strides) {
   return copy.const_data_ptr();
 }
 
-const void* Call::read(const Tensor& tensor, const Sizes& sizes, ScalarType type, const Sizes& strides) {
+const void* Call::read(const Tensor& tensor, const Sizes& sizes, ScalarType type,
+                       const Sizes& strides) {
   require(sizes_of(tensor) == sizes, "the shapes of the arguments do not fit together");
   require(tensor.scalar_type() == type, "the dtypes of the arguments do not fit together");
   return read(tensor, strides);

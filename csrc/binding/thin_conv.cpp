@@ -13,14 +13,17 @@ Tensor thin_conv(const Tensor& x, const Tensor& weight) {
   const int64_t outputs = weight.size(0);
   const Sizes sizes{shape.batch, outputs, shape.height, shape.width};
   Tensor y = call.empty(sizes, x.scalar_type(), channels_last_strides(sizes));
-  launch(ThinConv{dtype_of(x), shape, outputs, call.read(x, channels_last_strides(sizes_of(x))),
-                  call.read(weight, {outputs, shape.channels, 3, 3}, x.scalar_type()), y.data_ptr()},
-         call);
+  launch(
+      ThinConv{dtype_of(x), shape, outputs, call.read(x, channels_last_strides(sizes_of(x))),
+               call.read(weight, {outputs, shape.channels, 3, 3}, x.scalar_type()), y.data_ptr()},
+      call);
   return y;
 }
 
 }  // namespace
 
-RDFML_IMPLEMENT(m) { m.impl("thin_conv", TORCH_BOX(&thin_conv)); }
+RDFML_IMPLEMENT(m) {
+  m.impl("thin_conv", TORCH_BOX(&thin_conv));
+}
 
 }  // namespace rdfml

@@ -68,7 +68,8 @@ RDFML_INLINE double norm_gradient(double component, double norm) {
   return norm == 0 ? 0 : component / norm;
 }
 
-// The gradient that reaches an element through its channel's moments: offset + slope * (x - centre).
+// The gradient that reaches an element through its channel's moments: offset + slope * (x -
+// centre).
 template <class A>
 struct MomentLine {
   A centre, offset, slope;

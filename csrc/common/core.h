@@ -80,8 +80,14 @@ class Context {
 template <class Args>
 void launch(const Args& args, Context& context);
 
-RDFML_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-RDFML_INLINE int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-RDFML_INLINE int64_t greater(int64_t a, int64_t b) { return a > b ? a : b; }
+RDFML_INLINE int64_t ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+RDFML_INLINE int64_t lesser(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+RDFML_INLINE int64_t greater(int64_t a, int64_t b) {
+  return a > b ? a : b;
+}
 
 }  // namespace rdfml

@@ -23,7 +23,9 @@ namespace {
 std::atomic<Isa> selected{best_isa()};
 }
 
-Isa current_isa() { return selected.load(std::memory_order_relaxed); }
+Isa current_isa() {
+  return selected.load(std::memory_order_relaxed);
+}
 
 void set_isa(Isa isa) {
   if (isa > best_isa()) throw std::invalid_argument("this processor lacks that instruction set");

@@ -12,7 +12,8 @@ void linf(const PgdStep& a) {
   const Acc<T> step_size = a.step_size, eps = a.eps, low = a.low, high = a.high;
   parallel_for(ceil_div(size, kChunk), kChunk, [=](int64_t chunk) {
     const int64_t first = chunk * kChunk;
-    const T *adv = static_cast<const T*>(a.adv) + first, *grad = static_cast<const T*>(a.grad) + first;
+    const T *adv = static_cast<const T*>(a.adv) + first,
+            *grad = static_cast<const T*>(a.grad) + first;
     const T* clean = static_cast<const T*>(a.clean) + first;
     T* out = static_cast<T*>(a.out) + first;
     for_each_vector<T>(lesser(kChunk, size - first), [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
@@ -29,7 +30,8 @@ template <class T, class F>
 RDFML_INLINE double sum_squares(int64_t size, const F& values) {
   Vec<double> chains[2] = {};
   for_each_vector<T>(size, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
-    as_doubles(values(i, n), [&](int at, Vec<double> v) RDFML_INLINE_LAMBDA { chains[at > 0] += v * v; });
+    as_doubles(values(i, n),
+               [&](int at, Vec<double> v) RDFML_INLINE_LAMBDA { chains[at > 0] += v * v; });
   });
   return sum(chains[0] + chains[1]);
 }
@@ -40,10 +42,12 @@ void l2(const PgdStep& a) {
   using A = Acc<T>;
   parallel_for(a.samples, a.sample_size, [=](int64_t sample) {
     const int64_t size = a.sample_size, first = sample * size;
-    const T *adv = static_cast<const T*>(a.adv) + first, *grad = static_cast<const T*>(a.grad) + first;
+    const T *adv = static_cast<const T*>(a.adv) + first,
+            *grad = static_cast<const T*>(a.grad) + first;
     const T* clean = static_cast<const T*>(a.clean) + first;
     T* out = static_cast<T*>(a.out) + first;
-    const auto gradient = [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA { return load(grad + i, n); };
+    const auto gradient = [&](int64_t i, int64_t n)
+                              RDFML_INLINE_LAMBDA { return load(grad + i, n); };
     const A root_gain = l2_root_gain(a.step_size, sum_squares<T>(size, gradient));
     const auto offset = [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
       return l2_offset(load(adv + i, n), load(clean + i, n), load(grad + i, n), root_gain);

@@ -52,9 +52,11 @@ void logit_tile(const ProtoForward& a, int64_t b, int64_t first_query, int64_t f
   // A tile that hangs over the edge repeats the last row.
   const T* query[kQueryTile];
   const A* prototype[kClassTile];
-  for (int i = 0; i < kQueryTile; ++i) query[i] = a.query.row<T>(b, lesser(first_query + i, queries - 1));
+  for (int i = 0; i < kQueryTile; ++i)
+    query[i] = a.query.row<T>(b, lesser(first_query + i, queries - 1));
   for (int j = 0; j < kClassTile; ++j) {
-    prototype[j] = static_cast<A*>(a.prototypes) + (b * ways + lesser(first_class + j, ways - 1)) * features;
+    prototype[j] =
+        static_cast<A*>(a.prototypes) + (b * ways + lesser(first_class + j, ways - 1)) * features;
   }
   const int64_t next_tile = kQueryTile * a.query.row_stride;
   Vec<T> totals[kQueryTile][kClassTile] = {};
@@ -66,7 +68,8 @@ void logit_tile(const ProtoForward& a, int64_t b, int64_t first_query, int64_t f
     }
     for (int j = 0; j < kClassTile; ++j) {
       const Vec<T> p = load(prototype[j] + d, n);
-      for (int i = 0; i < kQueryTile; ++i) totals[i][j] += Cosine ? q[i] * p : (q[i] - p) * (q[i] - p);
+      for (int i = 0; i < kQueryTile; ++i)
+        totals[i][j] += Cosine ? q[i] * p : (q[i] - p) * (q[i] - p);
     }
   });
   A scores[kQueryTile][kClassTile];
@@ -89,20 +92,25 @@ void forward(const ProtoForward& a) {
   using A = Acc<T>;
   const int64_t queries = a.shape.queries, ways = a.shape.ways, features = a.shape.features;
   A* norms = static_cast<A*>(a.inverse_norms);
-  parallel_for(a.shape.batch * ways, ceil_div(a.shape.supports, ways) * features, [=](int64_t task) {
-    const int64_t b = task / ways, k = task % ways;
-    A* mean = static_cast<A*>(a.prototypes) + task * features;
-    class_mean<T>(a, b, k, mean);
-    if (Cosine) norms[b * (queries + ways) + queries + k] = inverse_norm(sum_squares(mean, features));
-  });
+  parallel_for(
+      a.shape.batch * ways, ceil_div(a.shape.supports, ways) * features, [=](int64_t task) {
+        const int64_t b = task / ways, k = task % ways;
+        A* mean = static_cast<A*>(a.prototypes) + task * features;
+        class_mean<T>(a, b, k, mean);
+        if (Cosine)
+          norms[b * (queries + ways) + queries + k] = inverse_norm(sum_squares(mean, features));
+      });
   const int64_t tiles = ceil_div(queries, kQueryTile);
-  parallel_for(a.shape.batch * tiles, kQueryTile * features * ceil_div(ways, kClassTile), [=](int64_t task) {
-    const int64_t b = task / tiles, first = task % tiles * kQueryTile;
-    for (int64_t q = first; Cosine && q < lesser(queries, first + kQueryTile); ++q) {
-      norms[b * (queries + ways) + q] = inverse_norm(sum_squares(a.query.row<T>(b, q), features));
-    }
-    for (int64_t k = 0; k < ways; k += kClassTile) logit_tile<T, Cosine>(a, b, first, k);
-  });
+  parallel_for(a.shape.batch * tiles, kQueryTile * features * ceil_div(ways, kClassTile),
+               [=](int64_t task) {
+                 const int64_t b = task / tiles, first = task % tiles * kQueryTile;
+                 for (int64_t q = first; Cosine && q < lesser(queries, first + kQueryTile); ++q) {
+                   norms[b * (queries + ways) + q] =
+                       inverse_norm(sum_squares(a.query.row<T>(b, q), features));
+                 }
+                 for (int64_t k = 0; k < ways; k += kClassTile)
+                   logit_tile<T, Cosine>(a, b, first, k);
+               });
 }
 
 // Writes the gradient of Count queries over a span of features, and adds theirs to the prototypes'.
@@ -142,7 +150,8 @@ void backward(const ProtoBackward& a, Context& context) {
   auto* weights = context.scratch<PairWeights<A>>(batch * queries * ways);
   parallel_for(batch, 8 * queries * ways, [=](int64_t b) {
     for (int64_t q = 0; q < queries; ++q) {
-      for (int64_t k = 0; k < ways; ++k) weights[(b * queries + q) * ways + k] = pair_weights<A>(a, b, q, k);
+      for (int64_t k = 0; k < ways; ++k)
+        weights[(b * queries + q) * ways + k] = pair_weights<A>(a, b, q, k);
     }
   });
   // A job owns a span of features of one task, so no two threads add to one prototype. Spans are
@@ -151,29 +160,33 @@ void backward(const ProtoBackward& a, Context& context) {
   const int64_t spans = ceil_div(features, span);
   const Partition jobs(batch * spans, 1);
   A* buffers = context.scratch<A>(jobs.parts * ways * span);
-  parallel_for(jobs.parts, jobs.step * span * (queries + supports) * ceil_div(ways, kClassTile), [=](int64_t part) {
-    A* grad_prototypes = buffers + part * ways * span;
-    for (int64_t job = jobs.begin(part); job < jobs.end(part); ++job) {
-      const int64_t b = job / spans, first = job % spans * span, width = lesser(span, features - first);
-      std::memset(grad_prototypes, 0, ways * width * sizeof(A));
-      int64_t q = 0;
-      for (; q + 4 <= queries; q += 4) {
-        query_gradients<T, Cosine, 4>(a, weights, b, q, first, width, grad_prototypes);
-      }
-      for (; q < queries; ++q) query_gradients<T, Cosine, 1>(a, weights, b, q, first, width, grad_prototypes);
-      const int64_t* labels = a.labels + b * supports;
-      for (int64_t k = 0; k < ways; ++k) {
-        const A share = A{1} / class_size(labels, supports, k);
-        for (int64_t s = 0; s < supports; ++s) {
-          if (labels[s] != k) continue;
-          T* out = static_cast<T*>(a.grad_support) + (b * supports + s) * features + first;
-          for_each_vector<T>(width, [&](int64_t d, int64_t n) RDFML_INLINE_LAMBDA {
-            store(out + d, load(grad_prototypes + k * width + d, n) * share, n);
-          });
-        }
-      }
-    }
-  });
+  parallel_for(jobs.parts, jobs.step * span * (queries + supports) * ceil_div(ways, kClassTile),
+               [=](int64_t part) {
+                 A* grad_prototypes = buffers + part * ways * span;
+                 for (int64_t job = jobs.begin(part); job < jobs.end(part); ++job) {
+                   const int64_t b = job / spans, first = job % spans * span,
+                                 width = lesser(span, features - first);
+                   std::memset(grad_prototypes, 0, ways * width * sizeof(A));
+                   int64_t q = 0;
+                   for (; q + 4 <= queries; q += 4) {
+                     query_gradients<T, Cosine, 4>(a, weights, b, q, first, width, grad_prototypes);
+                   }
+                   for (; q < queries; ++q)
+                     query_gradients<T, Cosine, 1>(a, weights, b, q, first, width, grad_prototypes);
+                   const int64_t* labels = a.labels + b * supports;
+                   for (int64_t k = 0; k < ways; ++k) {
+                     const A share = A{1} / class_size(labels, supports, k);
+                     for (int64_t s = 0; s < supports; ++s) {
+                       if (labels[s] != k) continue;
+                       T* out =
+                           static_cast<T*>(a.grad_support) + (b * supports + s) * features + first;
+                       for_each_vector<T>(width, [&](int64_t d, int64_t n) RDFML_INLINE_LAMBDA {
+                         store(out + d, load(grad_prototypes + k * width + d, n) * share, n);
+                       });
+                     }
+                   }
+                 }
+               });
 }
 
 }  // namespace

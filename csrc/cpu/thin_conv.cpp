@@ -28,7 +28,8 @@ struct Product<BFloat16, true> {
   RDFML_INLINE static Vec<float> add(Vec<float> total, const BFloat16* x, const Weight* w) {
     int32_t pair;
     std::memcpy(&pair, x, sizeof(pair));
-    return _mm512_dpbf16_ps(total, (__m512bh)_mm512_set1_epi32(pair), (__m512bh)_mm512_loadu_si512(w));
+    return _mm512_dpbf16_ps(total, (__m512bh)_mm512_set1_epi32(pair),
+                            (__m512bh)_mm512_loadu_si512(w));
   }
 };
 #endif
@@ -45,7 +46,7 @@ void row_shares(const typename P::Weight* x, const typename P::Weight* weights, 
       for (int64_t c = 0; c < channels; c += P::kGroup) {
         for (int p = 0; p < kPixels; ++p) {
           for (int v = 0; v < kVectors; ++v) {
-            const auto* w = weights + c * kShares + (lane + v * kLanes<T>) * P::kGroup;
+            const auto* w = weights + c * kShares + (lane + v * kLanes<T>)*P::kGroup;
             totals[p][v] = P::add(totals[p][v], pixel[p] + c, w);
           }
         }
@@ -74,8 +75,11 @@ void convolve(const ThinConv& a, Context& context) {
   for (int64_t c = 0; c < channels; ++c) {
     for (int share = 0; share < kShares; ++share) {
       const int tap = share / kThinChannels, o = share % kThinChannels;
-      const T value = tap < 9 && o < outputs ? static_cast<const T*>(a.weight)[(o * channels + c) * 9 + tap] : T{};
-      weights[(c / P::kGroup * kShares + share) * P::kGroup + c % P::kGroup] = static_cast<W>(value);
+      const T value = tap < 9 && o < outputs
+                          ? static_cast<const T*>(a.weight)[(o * channels + c) * 9 + tap]
+                          : T{};
+      weights[(c / P::kGroup * kShares + share) * P::kGroup + c % P::kGroup] =
+          static_cast<W>(value);
     }
   }
 
@@ -92,13 +96,16 @@ void convolve(const ThinConv& a, Context& context) {
       for (int64_t row = -1; row <= height; ++row) {
         if (row < 0 || row == height) {
           std::memset(shares_of(row), 0, pitch * sizeof(A));
-        } else if (const T* x = static_cast<const T*>(a.x) + a.shape.pixel(n, row, 0); std::is_same_v<W, T>) {
-          row_shares<T, P>(reinterpret_cast<const W*>(x), weights, width, channels, shares_of(row) + kShares);
+        } else if (const T* x = static_cast<const T*>(a.x) + a.shape.pixel(n, row, 0);
+                   std::is_same_v<W, T>) {
+          row_shares<T, P>(reinterpret_cast<const W*>(x), weights, width, channels,
+                           shares_of(row) + kShares);
         } else {
           for_each_vector<T>(width * channels, [&](int64_t i, int64_t lanes) RDFML_INLINE_LAMBDA {
             store(input + i, load(x + i, lanes), lanes);
           });
-          row_shares<T, P>(reinterpret_cast<const W*>(input), weights, width, channels, shares_of(row) + kShares);
+          row_shares<T, P>(reinterpret_cast<const W*>(input), weights, width, channels,
+                           shares_of(row) + kShares);
         }
         if (row < 1) continue;
         const A* rows[3] = {shares_of(row - 2), shares_of(row - 1), shares_of(row)};
@@ -106,10 +113,12 @@ void convolve(const ThinConv& a, Context& context) {
           Pixel total{};
           for (int tap = 0; tap < 9; ++tap) {
             Pixel share;
-            std::memcpy(&share, rows[tap / 3] + (column + tap % 3) * kShares + tap * kThinChannels, sizeof(share));
+            std::memcpy(&share, rows[tap / 3] + (column + tap % 3) * kShares + tap * kThinChannels,
+                        sizeof(share));
             total += share;
           }
-          std::memcpy(output + column * outputs, &total, sizeof(total));  // The next overwrites the excess.
+          std::memcpy(output + column * outputs, &total,
+                      sizeof(total));  // The next overwrites the excess.
         }
         T* y = static_cast<T*>(a.y) + (n * height + row - 1) * width * outputs;
         for_each_vector<T>(width * outputs, [&](int64_t i, int64_t lanes) RDFML_INLINE_LAMBDA {

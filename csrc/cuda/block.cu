@@ -5,7 +5,9 @@ namespace rdfml {
 namespace {
 
 // A cell is a 2x2 window, or what an odd height or width leaves of one at the edge.
-RDFML_INLINE int64_t cell_count(const ImageShape& s) { return s.batch * ceil_div(s.height, 2) * ceil_div(s.width, 2); }
+RDFML_INLINE int64_t cell_count(const ImageShape& s) {
+  return s.batch * ceil_div(s.height, 2) * ceil_div(s.width, 2);
+}
 
 struct Cell {
   int64_t in, out, down, right;
@@ -21,7 +23,9 @@ struct Cell {
     has_down = 2 * row + 1 < s.height, has_right = 2 * column + 1 < s.width;
   }
   __device__ bool whole() const { return has_down && has_right; }
-  __device__ bool has(int corner) const { return (corner < 2 || has_down) && (corner % 2 == 0 || has_right); }
+  __device__ bool has(int corner) const {
+    return (corner < 2 || has_down) && (corner % 2 == 0 || has_right);
+  }
   __device__ int64_t at(int corner) const { return in + corner / 2 * down + corner % 2 * right; }
 };
 
@@ -34,7 +38,8 @@ RDFML_KERNEL block_forward_kernel(BlockForward a, Columns<N> columns, Partials p
   const T* x = static_cast<const T*>(a.x);
   Values sums{}, squares{};
   if (columns.active()) {
-    const int64_t channel = columns.channel(), step = columns.row_step(), cells = cell_count(a.shape);
+    const int64_t channel = columns.channel(), step = columns.row_step(),
+                  cells = cell_count(a.shape);
     const auto* affine = static_cast<const Acc<T>*>(a.affine) + channel;
     const Values scale = load<N>(affine), shift = load<N>(affine + a.shape.channels);
     const Values pivots = a.stats ? pivots_from<T, N>(x, a.shape.by_channel(), channel) : Values{};
@@ -67,7 +72,8 @@ RDFML_KERNEL block_reduce_kernel(BlockReduce a, Columns<N> columns, Partials par
   using Values = Pack<Acc<T>, N>;
   Values by_scale{}, by_shift{};
   if (columns.active()) {
-    const int64_t channel = columns.channel(), step = columns.row_step(), cells = cell_count(a.shape);
+    const int64_t channel = columns.channel(), step = columns.row_step(),
+                  cells = cell_count(a.shape);
     const Values centre = load<N>(static_cast<const Acc<T>*>(a.centre) + channel);
     for (int64_t index = columns.first_row(); index < cells; index += step) {
       const Cell cell(a.shape, index, channel);
@@ -90,7 +96,8 @@ RDFML_KERNEL block_reduce_kernel(BlockReduce a, Columns<N> columns, Partials par
 
 // A block a sum.
 RDFML_KERNEL total_kernel(Partials partials, double* sums) {
-  const double total = partials.total(blockIdx.x / partials.channels, blockIdx.x % partials.channels);
+  const double total =
+      partials.total(blockIdx.x / partials.channels, blockIdx.x % partials.channels);
   if (threadIdx.x == 0) sums[blockIdx.x] = total;
 }
 
@@ -103,7 +110,8 @@ RDFML_KERNEL block_backward_kernel(BlockBackward a, Columns<N> columns) {
   MomentLine<Acc<T>> lines[N] = {};
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (a.x) lines[i] = moment_line<Acc<T>>(a.stats, a.grad_stats, 1, a.shape.by_channel(), channel + i);
+    if (a.x)
+      lines[i] = moment_line<Acc<T>>(a.stats, a.grad_stats, 1, a.shape.by_channel(), channel + i);
   }
   for (int64_t index = columns.first_row(); index < cells; index += step) {
     const Cell cell(a.shape, index, channel);
@@ -117,7 +125,8 @@ RDFML_KERNEL block_backward_kernel(BlockBackward a, Columns<N> columns) {
     for (int corner = 0; corner < 4; ++corner) {
       if (!cell.has(corner)) continue;
       Values values = a.x ? load<N>(static_cast<const T*>(a.x) + cell.at(corner)) : Values{};
-      for (int i = 0; i < N; ++i) values[i] = lines[i](values[i]) + (winners[i] == corner ? grad[i] * scale[i] : 0);
+      for (int i = 0; i < N; ++i)
+        values[i] = lines[i](values[i]) + (winners[i] == corner ? grad[i] * scale[i] : 0);
       store<N>(static_cast<T*>(a.grad_x) + cell.at(corner), values);
     }
   }
@@ -127,35 +136,41 @@ RDFML_KERNEL block_backward_kernel(BlockBackward a, Columns<N> columns) {
 
 template <>
 void launch(const BlockForward& a, Context& context) {
-  dispatch_packed(a.dtype, {a.shape.channels}, {a.x, a.affine, a.y, a.winner}, [&](auto type, auto width) {
-    using T = decltype(type);
-    constexpr int N = decltype(width)::value;
-    const Columns<N> columns(cell_count(a.shape), a.shape.channels);
-    const Partials partials(context, a.shape.channels, a.stats ? columns.parts : 0);
-    start(block_forward_kernel<T, N>, columns.blocks(), context, a, columns, partials);
-    if (!a.stats) return;
-    start(finish_moments_kernel<T>, a.shape.channels, context, static_cast<const T*>(a.x), a.shape.by_channel(), partials, a.stats);
-  });
+  dispatch_packed(
+      a.dtype, {a.shape.channels}, {a.x, a.affine, a.y, a.winner}, [&](auto type, auto width) {
+        using T = decltype(type);
+        constexpr int N = decltype(width)::value;
+        const Columns<N> columns(cell_count(a.shape), a.shape.channels);
+        const Partials partials(context, a.shape.channels, a.stats ? columns.parts : 0);
+        start(block_forward_kernel<T, N>, columns.blocks(), context, a, columns, partials);
+        if (!a.stats) return;
+        start(finish_moments_kernel<T>, a.shape.channels, context, static_cast<const T*>(a.x),
+              a.shape.by_channel(), partials, a.stats);
+      });
 }
 
 template <>
 void launch(const BlockReduce& a, Context& context) {
-  dispatch_packed(a.dtype, {a.shape.channels}, {a.x, a.centre, a.grad_y, a.winner}, [&](auto type, auto width) {
-    constexpr int N = decltype(width)::value;
-    const Columns<N> columns(cell_count(a.shape), a.shape.channels);
-    const Partials partials(context, a.shape.channels, columns.parts);
-    start(block_reduce_kernel<decltype(type), N>, columns.blocks(), context, a, columns, partials);
-    start(total_kernel, 2 * a.shape.channels, context, partials, a.sums);
-  });
+  dispatch_packed(a.dtype, {a.shape.channels}, {a.x, a.centre, a.grad_y, a.winner},
+                  [&](auto type, auto width) {
+                    constexpr int N = decltype(width)::value;
+                    const Columns<N> columns(cell_count(a.shape), a.shape.channels);
+                    const Partials partials(context, a.shape.channels, columns.parts);
+                    start(block_reduce_kernel<decltype(type), N>, columns.blocks(), context, a,
+                          columns, partials);
+                    start(total_kernel, 2 * a.shape.channels, context, partials, a.sums);
+                  });
 }
 
 template <>
 void launch(const BlockBackward& a, Context& context) {
-  dispatch_packed(a.dtype, {a.shape.channels}, {a.x, a.affine, a.grad_y, a.winner, a.grad_x}, [&](auto type, auto width) {
-    constexpr int N = decltype(width)::value;
-    const Columns<N> columns(cell_count(a.shape), a.shape.channels);
-    start(block_backward_kernel<decltype(type), N>, columns.blocks(), context, a, columns);
-  });
+  dispatch_packed(a.dtype, {a.shape.channels}, {a.x, a.affine, a.grad_y, a.winner, a.grad_x},
+                  [&](auto type, auto width) {
+                    constexpr int N = decltype(width)::value;
+                    const Columns<N> columns(cell_count(a.shape), a.shape.channels);
+                    start(block_backward_kernel<decltype(type), N>, columns.blocks(), context, a,
+                          columns);
+                  });
 }
 
 }  // namespace rdfml

@@ -9,7 +9,8 @@ struct Planes {
   ChannelShape shape;
   int64_t parts;
 
-  explicit Planes(const ChannelShape& shape) : shape(shape), parts(parts_for(shape.count() / N, shape.channels)) {}
+  explicit Planes(const ChannelShape& shape)
+      : shape(shape), parts(parts_for(shape.count() / N, shape.channels)) {}
   int64_t blocks() const { return shape.channels * parts; }
 
   __device__ int64_t part() const { return blockIdx.x / shape.channels; }
@@ -48,7 +49,8 @@ RDFML_KERNEL plane_sums_kernel(const T* x, Planes<N> planes, Partials partials) 
 }
 
 template <class T, int N>
-RDFML_KERNEL column_sums_kernel(const T* x, ChannelShape shape, Columns<N> columns, Partials partials) {
+RDFML_KERNEL column_sums_kernel(const T* x, ChannelShape shape, Columns<N> columns,
+                                Partials partials) {
   Pack<Acc<T>, N> sums{}, squares{};
   if (columns.active()) {
     const int64_t channel = columns.channel(), step = columns.row_step();
@@ -70,7 +72,8 @@ RDFML_KERNEL stat_gap_kernel(StatGap a) {
     const AnyArray target = moment == 0 ? a.running_mean : a.running_var;
     const double* stats = a.stats + moment * a.channels;
     double squares = 0;
-    for (int64_t c = threadIdx.x; c < a.channels; c += kThreads) squares += (stats[c] - target[c]) * (stats[c] - target[c]);
+    for (int64_t c = threadIdx.x; c < a.channels; c += kThreads)
+      squares += (stats[c] - target[c]) * (stats[c] - target[c]);
     const double norm = sqrt(block_sum(squares));
     for (int64_t c = threadIdx.x; c < a.channels; c += kThreads) {
       a.grad_stats[moment * a.channels + c] = norm_gradient(stats[c] - target[c], norm);
@@ -110,7 +113,9 @@ RDFML_KERNEL column_backward_kernel(MomentsBackward a, Columns<N> columns) {
   }
 }
 
-int64_t run_length(const ChannelShape& shape) { return shape.inner == 1 ? shape.channels : shape.inner; }
+int64_t run_length(const ChannelShape& shape) {
+  return shape.inner == 1 ? shape.channels : shape.inner;
+}
 
 }  // namespace
 
@@ -122,7 +127,8 @@ void launch(const Moments& a, Context& context) {
     const T* x = static_cast<const T*>(a.x);
     const Columns<N> columns(a.shape.outer, a.shape.channels);
     const Planes<N> planes(a.shape);
-    const Partials partials(context, a.shape.channels, a.shape.inner == 1 ? columns.parts : planes.parts);
+    const Partials partials(context, a.shape.channels,
+                            a.shape.inner == 1 ? columns.parts : planes.parts);
     if (a.shape.inner == 1) {
       start(column_sums_kernel<T, N>, columns.blocks(), context, x, a.shape, columns, partials);
     } else {

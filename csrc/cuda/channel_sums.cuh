@@ -1,4 +1,5 @@
-// Two sums a channel. Each block writes its own partial sums, and a second kernel adds them in order.
+// Two sums a channel. Each block writes its own partial sums, and a second kernel adds them in
+// order.
 #pragma once
 
 #include "common/bn_stats.h"
@@ -13,8 +14,12 @@ struct Partials {
 
   Partials(Context& context, int64_t channels, int64_t parts)
       : data(context.scratch<double>(2 * channels * parts)), channels(channels), parts(parts) {}
-  __device__ double* of(int sum, int64_t channel) const { return data + (sum * channels + channel) * parts; }
-  __device__ double total(int sum, int64_t channel) const { return block_sum(of(sum, channel), parts); }
+  __device__ double* of(int sum, int64_t channel) const {
+    return data + (sum * channels + channel) * parts;
+  }
+  __device__ double total(int sum, int64_t channel) const {
+    return block_sum(of(sum, channel), parts);
+  }
 };
 
 // Shares out channels-last rows. A thread keeps the same N channels in all its rows, and
@@ -32,7 +37,9 @@ struct Columns {
   int64_t blocks() const { return tiles * parts; }
 
   __device__ int64_t part() const { return blockIdx.x / tiles; }
-  __device__ int64_t channel() const { return (blockIdx.x % tiles * across + threadIdx.x % across) * N; }
+  __device__ int64_t channel() const {
+    return (blockIdx.x % tiles * across + threadIdx.x % across) * N;
+  }
   __device__ bool active() const { return channel() < channels; }
   __device__ int64_t first_row() const { return (part() * kThreads + threadIdx.x) / across; }
   __device__ int64_t row_step() const { return parts * kThreads / across; }
@@ -50,15 +57,19 @@ __device__ __forceinline__ void write_partials(const Columns<N>& columns, const 
     staged[N + i][threadIdx.x] = second[i];
   }
   __syncthreads();
-  for (int value = threadIdx.x / columns.across; value < 2 * N; value += kThreads / columns.across) {
+  for (int value = threadIdx.x / columns.across; value < 2 * N;
+       value += kThreads / columns.across) {
     double total = 0;
-    for (int t = threadIdx.x % columns.across; t < kThreads; t += columns.across) total += staged[value][t];
-    if (columns.active()) partials.of(value / N, columns.channel() + value % N)[columns.part()] = total;
+    for (int t = threadIdx.x % columns.across; t < kThreads; t += columns.across)
+      total += staged[value][t];
+    if (columns.active())
+      partials.of(value / N, columns.channel() + value % N)[columns.part()] = total;
   }
 }
 
 template <class T, int N>
-__device__ __forceinline__ Pack<Acc<T>, N> pivots_from(const T* x, const ChannelShape& shape, int64_t channel) {
+__device__ __forceinline__ Pack<Acc<T>, N> pivots_from(const T* x, const ChannelShape& shape,
+                                                       int64_t channel) {
   Pack<Acc<T>, N> pivots;
 #pragma unroll
   for (int i = 0; i < N; ++i) pivots[i] = channel_pivot(x, shape, channel + i);
@@ -74,7 +85,8 @@ __device__ __forceinline__ void add_deviation(A value, A pivot, A& sum, A& squar
 
 // A block a channel.
 template <class T>
-RDFML_KERNEL finish_moments_kernel(const T* x, ChannelShape shape, Partials partials, double* stats) {
+RDFML_KERNEL finish_moments_kernel(const T* x, ChannelShape shape, Partials partials,
+                                   double* stats) {
   const int64_t channel = blockIdx.x;
   const double sum = partials.total(0, channel), squares = partials.total(1, channel);
   if (threadIdx.x != 0) return;

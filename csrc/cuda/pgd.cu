@@ -21,7 +21,8 @@ RDFML_KERNEL linf_kernel(PgdStep a) {
   if (at >= a.samples * a.sample_size) return;
   const Acc<T> step_size = a.step_size, eps = a.eps, low = a.low, high = a.high;
   Inputs<T, N> in(a, at);
-  for (int i = 0; i < N; ++i) in.adv[i] = linf_step(in.adv[i], in.clean[i], in.grad[i], step_size, eps, low, high);
+  for (int i = 0; i < N; ++i)
+    in.adv[i] = linf_step(in.adv[i], in.clean[i], in.grad[i], step_size, eps, low, high);
   store<N>(static_cast<T*>(a.out) + at, in.adv);
 }
 
@@ -51,10 +52,13 @@ RDFML_KERNEL l2_kernel(PgdStep a, int64_t parts, int known, double* partials) {
     return parts == 1;
   };
   double of_grad = 0, of_offset = 0;
-  if (!sum_squares(0, of_grad, [&](int64_t at) { return load<N>(static_cast<const T*>(a.grad) + at); })) return;
+  if (!sum_squares(0, of_grad,
+                   [&](int64_t at) { return load<N>(static_cast<const T*>(a.grad) + at); }))
+    return;
   const A root_gain = l2_root_gain(a.step_size, of_grad);
   const auto offsets = [&](Inputs<T, N> in) {
-    for (int i = 0; i < N; ++i) in.adv[i] = l2_offset(in.adv[i], in.clean[i], in.grad[i], root_gain);
+    for (int i = 0; i < N; ++i)
+      in.adv[i] = l2_offset(in.adv[i], in.clean[i], in.grad[i], root_gain);
     return in.adv;
   };
   if (!sum_squares(1, of_offset, [&](int64_t at) { return offsets({a, at}); })) return;
@@ -73,16 +77,19 @@ template <>
 void launch(const PgdStep& a, Context& context) {
   const int64_t size = a.samples * a.sample_size;
   if (size == 0) return;
-  dispatch_packed(a.dtype, {a.l2 ? a.sample_size : size}, {a.adv, a.clean, a.grad, a.out}, [&](auto type, auto width) {
-    using T = decltype(type);
-    constexpr int N = decltype(width)::value;
-    if (!a.l2) return start(linf_kernel<T, N>, ceil_div(size / N, kThreads), context, a);
-    const int64_t parts = parts_for(a.sample_size / N, a.samples);
-    double* partials = parts > 1 ? context.scratch<double>(2 * a.samples * parts) : nullptr;
-    for (int known = 0; known < (parts > 1 ? 3 : 1); ++known) {
-      start(l2_kernel<T, N>, a.samples * parts, context, a, parts, known, partials);
-    }
-  });
+  dispatch_packed(a.dtype, {a.l2 ? a.sample_size : size}, {a.adv, a.clean, a.grad, a.out},
+                  [&](auto type, auto width) {
+                    using T = decltype(type);
+                    constexpr int N = decltype(width)::value;
+                    if (!a.l2)
+                      return start(linf_kernel<T, N>, ceil_div(size / N, kThreads), context, a);
+                    const int64_t parts = parts_for(a.sample_size / N, a.samples);
+                    double* partials =
+                        parts > 1 ? context.scratch<double>(2 * a.samples * parts) : nullptr;
+                    for (int known = 0; known < (parts > 1 ? 3 : 1); ++known) {
+                      start(l2_kernel<T, N>, a.samples * parts, context, a, parts, known, partials);
+                    }
+                  });
 }
 
 }  // namespace rdfml

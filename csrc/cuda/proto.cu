@@ -37,7 +37,8 @@ RDFML_KERNEL class_mean_kernel(ProtoForward a) {
   }
   if (a.metric != Metric::Cosine) return;
   const A norm = inverse_norm(static_cast<A>(block_sum(squares)));
-  if (threadIdx.x == 0) static_cast<A*>(a.inverse_norms)[b * (shape.queries + shape.ways) + shape.queries + k] = norm;
+  if (threadIdx.x == 0)
+    static_cast<A*>(a.inverse_norms)[b * (shape.queries + shape.ways) + shape.queries + k] = norm;
 }
 
 // A warp a query.
@@ -56,9 +57,11 @@ RDFML_KERNEL logits_kernel(ProtoForward a) {
       const auto query = load<N>(a.query.row<T>(b, q) + d);
       for (int i = 0; i < N; ++i) squares += query[i] * query[i];
 #pragma unroll
-      for (int j = 0; j < kClassTile; ++j) {  // A tile that hangs over the edge repeats the last class.
+      for (int j = 0; j < kClassTile;
+           ++j) {  // A tile that hangs over the edge repeats the last class.
         const auto p = load<N>(prototypes + lesser(first + j, shape.ways - 1) * shape.features + d);
-        for (int i = 0; i < N; ++i) totals[j] += Cosine ? query[i] * p[i] : (query[i] - p[i]) * (query[i] - p[i]);
+        for (int i = 0; i < N; ++i)
+          totals[j] += Cosine ? query[i] * p[i] : (query[i] - p[i]) * (query[i] - p[i]);
       }
     }
     const A norm = Cosine ? inverse_norm(warp_sum(squares)) : 0;
@@ -68,12 +71,14 @@ RDFML_KERNEL logits_kernel(ProtoForward a) {
       const A score = warp_sum(totals[j]);
       if (lane != 0 || first + j >= shape.ways) continue;
       static_cast<A*>(a.logits)[row * shape.ways + first + j] =
-          Cosine ? score * norm * norms[shape.queries + first + j] - 1 : distance_logit(a.metric, score);
+          Cosine ? score * norm * norms[shape.queries + first + j] - 1
+                 : distance_logit(a.metric, score);
     }
   }
 }
 
-// Row `own` of task `b`, and the feature `d`, of a thread that has one pack of a (B, rows, D) array.
+// Row `own` of task `b`, and the feature `d`, of a thread that has one pack of a (B, rows, D)
+// array.
 struct Place {
   int64_t b, own, d;
 
@@ -90,9 +95,11 @@ RDFML_KERNEL grad_query_kernel(ProtoBackward a) {
   const auto query = load<N>(a.query.row<T>(at.b, at.own) + at.d);
   Pack<A, N> grad{}, unused{};
   for (int64_t k = 0; k < shape.ways; ++k) {
-    const auto p = load<N>(static_cast<const A*>(a.prototypes) + (at.b * shape.ways + k) * shape.features + at.d);
+    const auto p = load<N>(static_cast<const A*>(a.prototypes) +
+                           (at.b * shape.ways + k) * shape.features + at.d);
     const auto weights = pair_weights<A>(a, at.b, at.own, k);
-    for (int i = 0; i < N; ++i) add_pair_gradient<Cosine>(weights, query[i], p[i], grad[i], unused[i]);
+    for (int i = 0; i < N; ++i)
+      add_pair_gradient<Cosine>(weights, query[i], p[i], grad[i], unused[i]);
   }
   store<N>(static_cast<T*>(a.grad_query) + thread_in_grid() * N, grad);
 }
@@ -110,7 +117,8 @@ RDFML_KERNEL grad_support_kernel(ProtoBackward a) {
   for (int64_t q = 0; q < shape.queries; ++q) {
     const auto query = load<N>(a.query.row<T>(at.b, q) + at.d);
     const auto weights = pair_weights<A>(a, at.b, q, at.own);
-    for (int i = 0; i < N; ++i) add_pair_gradient<Cosine>(weights, query[i], p[i], unused[i], grad[i]);
+    for (int i = 0; i < N; ++i)
+      add_pair_gradient<Cosine>(weights, query[i], p[i], unused[i], grad[i]);
   }
   const int64_t* labels = a.labels + at.b * shape.supports;
   const A share = A{1} / class_size(labels, shape.supports, at.own);
@@ -126,29 +134,35 @@ RDFML_KERNEL grad_support_kernel(ProtoBackward a) {
 
 template <>
 void launch(const ProtoForward& a, Context& context) {
-  const int64_t classes = a.shape.batch * a.shape.ways, blocks = ceil_div(a.shape.batch * a.shape.queries, kWarps);
-  dispatch_packed(a.dtype, {a.shape.features, a.support.batch_stride, a.support.row_stride, a.query.batch_stride, a.query.row_stride},
-                  {a.support.data, a.query.data, a.prototypes}, [&](auto type, auto width) {
-    using T = decltype(type);
-    constexpr int N = decltype(width)::value;
-    start(class_mean_kernel<T, N>, classes, context, a);
-    start(a.metric == Metric::Cosine ? logits_kernel<T, N, true> : logits_kernel<T, N, false>, blocks, context, a);
-  });
+  const int64_t classes = a.shape.batch * a.shape.ways,
+                blocks = ceil_div(a.shape.batch * a.shape.queries, kWarps);
+  dispatch_packed(
+      a.dtype,
+      {a.shape.features, a.support.batch_stride, a.support.row_stride, a.query.batch_stride,
+       a.query.row_stride},
+      {a.support.data, a.query.data, a.prototypes}, [&](auto type, auto width) {
+        using T = decltype(type);
+        constexpr int N = decltype(width)::value;
+        start(class_mean_kernel<T, N>, classes, context, a);
+        start(a.metric == Metric::Cosine ? logits_kernel<T, N, true> : logits_kernel<T, N, false>,
+              blocks, context, a);
+      });
 }
 
 template <>
 void launch(const ProtoBackward& a, Context& context) {
-  dispatch_packed(a.dtype, {a.shape.features, a.query.batch_stride, a.query.row_stride},
-                  {a.query.data, a.prototypes, a.grad_support, a.grad_query}, [&](auto type, auto width) {
-    using T = decltype(type);
-    constexpr int N = decltype(width)::value;
-    const bool cosine = a.metric == Metric::Cosine;
-    const int64_t packs = a.shape.batch * a.shape.features / N;
-    start(cosine ? grad_query_kernel<T, N, true> : grad_query_kernel<T, N, false>,
-          ceil_div(packs * a.shape.queries, kThreads), context, a);
-    start(cosine ? grad_support_kernel<T, N, true> : grad_support_kernel<T, N, false>,
-          ceil_div(packs * a.shape.ways, kThreads), context, a);
-  });
+  dispatch_packed(
+      a.dtype, {a.shape.features, a.query.batch_stride, a.query.row_stride},
+      {a.query.data, a.prototypes, a.grad_support, a.grad_query}, [&](auto type, auto width) {
+        using T = decltype(type);
+        constexpr int N = decltype(width)::value;
+        const bool cosine = a.metric == Metric::Cosine;
+        const int64_t packs = a.shape.batch * a.shape.features / N;
+        start(cosine ? grad_query_kernel<T, N, true> : grad_query_kernel<T, N, false>,
+              ceil_div(packs * a.shape.queries, kThreads), context, a);
+        start(cosine ? grad_support_kernel<T, N, true> : grad_support_kernel<T, N, false>,
+              ceil_div(packs * a.shape.ways, kThreads), context, a);
+      });
 }
 
 }  // namespace rdfml

@@ -22,7 +22,8 @@ constexpr int64_t kMostBlocks = 2048;
 constexpr int64_t kLeastLoads = 4;
 
 template <class... Parameters, class... Arguments>
-void start(void (*kernel)(Parameters...), int64_t blocks, Context& context, Arguments... arguments) {
+void start(void (*kernel)(Parameters...), int64_t blocks, Context& context,
+           Arguments... arguments) {
   if (blocks == 0) return;
   if (blocks > INT32_MAX) throw std::invalid_argument("the input is too large for one CUDA launch");
   cudaLaunchConfig_t config{};
@@ -31,16 +32,20 @@ void start(void (*kernel)(Parameters...), int64_t blocks, Context& context, Argu
   config.stream = static_cast<cudaStream_t>(context.stream);
   cudaLaunchKernelEx(&config, kernel, arguments...);
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
-    throw std::runtime_error(std::string("a CUDA kernel did not start: ") + cudaGetErrorString(error));
+    throw std::runtime_error(std::string("a CUDA kernel did not start: ") +
+                             cudaGetErrorString(error));
   }
 }
 
-// How many blocks share `loads` loads by one thread each, when `others` such groups run beside them.
+// How many blocks share `loads` loads by one thread each, when `others` such groups run beside
+// them.
 inline int64_t parts_for(int64_t loads, int64_t others = 1) {
   return greater(1, lesser(ceil_div(loads, kThreads * kLeastLoads), kMostBlocks / others));
 }
 
-RDFML_INLINE constexpr int pack_alignment(int bytes) { return bytes < 16 ? bytes : 16; }
+RDFML_INLINE constexpr int pack_alignment(int bytes) {
+  return bytes < 16 ? bytes : 16;
+}
 
 template <class T, int N>
 struct alignas(pack_alignment(sizeof(T) * N)) Pack {
@@ -75,11 +80,14 @@ void dispatch_packed(DType dtype, std::initializer_list<int64_t> lengths,
     bool fits = true;
     for (const int64_t length : lengths) fits &= length % kWidth == 0;
     for (const void* pointer : pointers) fits &= reinterpret_cast<uintptr_t>(pointer) % 16 == 0;
-    fits ? f(type, std::integral_constant<int, kWidth>{}) : f(type, std::integral_constant<int, 1>{});
+    fits ? f(type, std::integral_constant<int, kWidth>{})
+         : f(type, std::integral_constant<int, 1>{});
   });
 }
 
-__device__ __forceinline__ int64_t thread_in_grid() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+__device__ __forceinline__ int64_t thread_in_grid() {
+  return int64_t{blockIdx.x} * kThreads + threadIdx.x;
+}
 
 // Every lane gets the sum.
 template <class A>

@@ -30,7 +30,9 @@ def test_native_raises_where_it_is_absent(native):
 
 @pytest.mark.parametrize("name", rx.ops.reference.__all__)
 def test_the_reference_has_the_same_signature(name):
-    assert inspect.signature(getattr(rx.ops, name)) == inspect.signature(getattr(rx.ops.reference, name))
+    assert inspect.signature(getattr(rx.ops, name)) == inspect.signature(
+        getattr(rx.ops.reference, name)
+    )
 
 
 def test_importing_is_light_and_obeys_the_environment():

@@ -26,14 +26,18 @@ def functions(mode, channels, device):
 
 
 def inputs(shape, device, dtype=torch.float32):
-    affine = torch.randn(2, shape[1], device=device, dtype=torch.promote_types(dtype, torch.float32))
+    affine = torch.randn(
+        2, shape[1], device=device, dtype=torch.promote_types(dtype, torch.float32)
+    )
     return torch.randn(shape).to(device, dtype), *affine
 
 
 @pytest.mark.parity
 @every_dtype
 @every_mode
-@pytest.mark.parametrize("shape", [(2, 1, 2, 2), (3, 19, 5, 7), (4, 32, 16, 16), (2, 264, 3, 4)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 1, 2, 2), (3, 19, 5, 7), (4, 32, 16, 16), (2, 264, 3, 4)], ids=str
+)
 def test_parity(shape, mode, dtype, device):
     assert_parity(*functions(mode, shape[1], device), inputs(shape, device, dtype), "channels-last")
 
@@ -59,7 +63,9 @@ def test_a_nan_spoils_its_window_alone(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("before", "after", "height", "width"), [(3, 32, 8, 8), (37, 3, 5, 19), (1, 2, 1, 1)])
+@pytest.mark.parametrize(
+    ("before", "after", "height", "width"), [(3, 32, 8, 8), (37, 3, 5, 19), (1, 2, 1, 1)]
+)
 def test_thin_convolutions(before, after, height, width, dtype, device):
     shapes = (2, before, height, width), (after, before, 3, 3), (after,)
     tensors = [torch.randn(shape).to(device, dtype) for shape in shapes]

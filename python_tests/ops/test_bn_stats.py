@@ -2,12 +2,27 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import assert_differentiable_twice, assert_near, assert_parity, every_dtype, every_layout, laid_out
+from parity import (
+    assert_differentiable_twice,
+    assert_near,
+    assert_parity,
+    every_dtype,
+    every_layout,
+    laid_out,
+)
 
 from rdfml_ext import InputError, ops
 
 pytestmark = pytest.mark.usefixtures("backend")
-SHAPES = [(7, 5), (3, 16, 5), (3, 67, 5, 7), (5, 8, 32, 32), (2, 3, 2, 3, 4), (2, 300, 1, 2), (1, 1, 9001)]
+SHAPES = [
+    (7, 5),
+    (3, 16, 5),
+    (3, 67, 5, 7),
+    (5, 8, 32, 32),
+    (2, 3, 2, 3, 4),
+    (2, 300, 1, 2),
+    (1, 1, 9001),
+]
 
 
 def moments(x):
@@ -21,7 +36,9 @@ def loss(x, running_mean, running_var):
 
 def inputs(shape, device, dtype=torch.float32):
     x = (2 * torch.randn(shape) + 1).to(device, dtype)
-    return x, *torch.rand(2, shape[1], device=device, dtype=torch.promote_types(dtype, torch.float32))
+    return x, *torch.rand(
+        2, shape[1], device=device, dtype=torch.promote_types(dtype, torch.float32)
+    )
 
 
 @pytest.mark.parity
@@ -37,7 +54,12 @@ def test_parity(shape, layout, dtype, device):
 
 @given(shape=st.lists(st.integers(1, 19), min_size=2, max_size=4), last=st.booleans())
 def test_any_shape(shape, last, device):
-    assert_parity(ops.bn_stat_loss, loss, inputs(shape, device, torch.float64), "channels-last" if last else "")
+    assert_parity(
+        ops.bn_stat_loss,
+        loss,
+        inputs(shape, device, torch.float64),
+        "channels-last" if last else "",
+    )
 
 
 @pytest.mark.parity

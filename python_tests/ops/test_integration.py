@@ -30,8 +30,14 @@ def _channels(x, value):
 PUBLIC = {
     "moments": lambda x: ops.channel_moments(x)[1],
     "bn loss": lambda x: ops.bn_stat_loss(x, _channels(x, 0.5), _channels(x, 2.0)),
-    **{metric: functools.partial(_proto, metric=metric) for metric in ("sqeuclidean", "euclidean", "cosine")},
-    **{n: lambda x, n=n: ops.pgd_step(x, x / 2, x - 0.3, step_size=0.1, eps=0.3, norm=n) for n in ("linf", "l2")},
+    **{
+        metric: functools.partial(_proto, metric=metric)
+        for metric in ("sqeuclidean", "euclidean", "cosine")
+    },
+    **{
+        n: lambda x, n=n: ops.pgd_step(x, x / 2, x - 0.3, step_size=0.1, eps=0.3, norm=n)
+        for n in ("linf", "l2")
+    },
 }
 ALL = {
     **PUBLIC,
@@ -63,7 +69,10 @@ def test_inductor_accepts_the_ops_and_their_layouts(device):
         return sum(PUBLIC[name](x).sum() for name in ("bn loss", "cosine", "linf"))
 
     x = laid_out(torch.rand(4, 6, 5, 5, device=device), "channels-last")
-    assert_all_near(value_and_gradient(torch.compile(everything, fullgraph=True), x), value_and_gradient(everything, x))
+    assert_all_near(
+        value_and_gradient(torch.compile(everything, fullgraph=True), x),
+        value_and_gradient(everything, x),
+    )
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -101,13 +110,19 @@ def test_the_same_bits_each_time_on_any_number_of_threads(name, layout, device):
     assert all(map(torch.equal, first, second))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64], ids=str
+)
 @pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
 def test_every_instruction_set_agrees(isa, dtype):
     x, best = torch.rand(4, 37, 7, 9).to(dtype), extension.current_isa()
     if extension.Isa.__members__[isa].value > best.value:
         pytest.skip(f"this CPU lacks {isa}")
-    cases = [(op, laid_out(x, layout)) for op in ALL.values() for layout in ("contiguous", "channels-last")]
+    cases = [
+        (op, laid_out(x, layout))
+        for op in ALL.values()
+        for layout in ("contiguous", "channels-last")
+    ]
     expected = [value_and_gradient(*case) for case in cases]
     set_instruction_set(isa)
     try:
@@ -126,12 +141,20 @@ def allocated_bytes(work):
 @pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
 def test_the_bn_loss_allocates_its_gradient_and_no_copy(layout):
     x = laid_out(torch.rand(32, 32, 32, 32), layout)
-    assert x.nbytes <= allocated_bytes(lambda: value_and_gradient(PUBLIC["bn loss"], x)) < 1.05 * x.nbytes
+    assert (
+        x.nbytes
+        <= allocated_bytes(lambda: value_and_gradient(PUBLIC["bn loss"], x))
+        < 1.05 * x.nbytes
+    )
 
 
 def test_prototype_logits_build_no_queries_by_classes_by_features_tensor():
     support, query = torch.rand(50, 512), torch.rand(200, 512)
-    used = allocated_bytes(lambda: value_and_gradient(lambda q: ops.proto_logits(support, torch.arange(50), q, 50), query))
+    used = allocated_bytes(
+        lambda: value_and_gradient(
+            lambda q: ops.proto_logits(support, torch.arange(50), q, 50), query
+        )
+    )
     assert used < 4 * query.nbytes
 
 
@@ -158,7 +181,9 @@ def test_opcheck(layout, device):
     if x.is_cpu:
         calls["thin_conv"] = last, torch.rand(3, 4, 3, 3)
     for name, arguments in calls.items():
-        assert set(torch.library.opcheck(getattr(kernels, name).default, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(getattr(kernels, name).default, arguments).values()) == {
+            "SUCCESS"
+        }
 
 
 def test_raw_kernels_refuse_what_would_be_a_bad_read(device):

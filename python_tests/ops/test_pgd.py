@@ -4,7 +4,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import assert_differentiable_twice, assert_near, assert_parity, every_dtype, every_layout, laid_out
+from parity import (
+    assert_differentiable_twice,
+    assert_near,
+    assert_parity,
+    every_dtype,
+    every_layout,
+    laid_out,
+)
 
 from rdfml_ext import InputError, ops
 
@@ -25,7 +32,9 @@ def definition(adv, clean, grad, step_size, eps, norm, bounds=(0, 1)):
 
 def inputs(shape, device, dtype=torch.float32):
     clean = torch.rand(shape)
-    return [t.to(device, dtype) for t in (clean + 0.1 * torch.randn(shape), clean, torch.randn(shape))]
+    return [
+        t.to(device, dtype) for t in (clean + 0.1 * torch.randn(shape), clean, torch.randn(shape))
+    ]
 
 
 @pytest.mark.parity
@@ -44,7 +53,9 @@ def test_parity(shape, norm, layout, dtype, device):
 @every_norm
 def test_derivatives(norm, device):
     step = functools.partial(ops.pgd_step, **SETTINGS, norm=norm)
-    assert_parity(step, functools.partial(definition, **SETTINGS, norm=norm), inputs((3, 9), device))
+    assert_parity(
+        step, functools.partial(definition, **SETTINGS, norm=norm), inputs((3, 9), device)
+    )
     assert_differentiable_twice(step, *inputs((2, 4), device))
 
 
@@ -73,7 +84,9 @@ def test_out_may_be_an_input(which, norm, layout, device):
 def test_out_may_overlap_an_input(device):
     adv, clean, grad = inputs((200,), device)
     expected = ops.pgd_step(adv[:-1], clean[1:], grad[1:], **SETTINGS)
-    assert torch.equal(ops.pgd_step(adv[:-1], clean[1:], grad[1:], **SETTINGS, out=adv[1:]), expected)
+    assert torch.equal(
+        ops.pgd_step(adv[:-1], clean[1:], grad[1:], **SETTINGS, out=adv[1:]), expected
+    )
 
 
 @pytest.mark.parity

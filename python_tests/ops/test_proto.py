@@ -5,7 +5,14 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from parity import assert_differentiable_twice, assert_near, assert_parity, every_dtype, every_layout, laid_out
+from parity import (
+    assert_differentiable_twice,
+    assert_near,
+    assert_parity,
+    every_dtype,
+    every_layout,
+    laid_out,
+)
 
 from rdfml_ext import InputError, ops
 
@@ -25,8 +32,12 @@ def definition(support, query, labels, ways, metric):
 
 
 def task(tasks, known, queries, features, ways, device, dtype=torch.float32):
-    labels = torch.cat([torch.arange(ways).expand(tasks, -1), torch.randint(ways, (tasks, known - ways))], 1)
-    support, query = (torch.randn(tasks, count, features).to(device, dtype) for count in (known, queries))
+    labels = torch.cat(
+        [torch.arange(ways).expand(tasks, -1), torch.randint(ways, (tasks, known - ways))], 1
+    )
+    support, query = (
+        torch.randn(tasks, count, features).to(device, dtype) for count in (known, queries)
+    )
     return support, labels[:, torch.randperm(known)].to(device), query
 
 
@@ -55,7 +66,11 @@ def test_layouts(metric, layout, device):
 
 
 @every_metric
-@given(sizes=st.tuples(*(st.integers(low, high) for low, high in [(1, 3), (0, 9), (1, 11), (2, 70), (1, 12)])))
+@given(
+    sizes=st.tuples(
+        *(st.integers(low, high) for low, high in [(1, 3), (0, 9), (1, 11), (2, 70), (1, 12)])
+    )
+)
 def test_any_shape(sizes, metric, device):
     tasks, extra, queries, features, ways = sizes
     check(*task(tasks, ways + extra, queries, features, ways, device, torch.float64), ways, metric)
@@ -64,14 +79,18 @@ def test_any_shape(sizes, metric, device):
 @every_metric
 def test_derivatives(metric, device):
     support, labels, query = task(2, 4, 2, 3, 3, device)
-    assert_differentiable_twice(lambda s, q: ops.proto_logits(s, labels, q, 3, metric), support, query)
+    assert_differentiable_twice(
+        lambda s, q: ops.proto_logits(s, labels, q, 3, metric), support, query
+    )
 
 
 def test_the_batch_is_optional_and_dtypes_may_differ(device):
     support, labels, query = task(1, 6, 4, 8, 3, device)
     logits = ops.proto_logits(support[0].half(), labels[0], query[0], 3)
     assert logits.dtype == torch.float32
-    assert_near(logits, definition(support.half().double(), query.double(), labels, 3, "sqeuclidean")[0])
+    assert_near(
+        logits, definition(support.half().double(), query.double(), labels, 3, "sqeuclidean")[0]
+    )
 
 
 @pytest.mark.parity
@@ -86,7 +105,9 @@ def test_far_from_the_origin(metric, device):
 def test_zero_distances_and_zero_vectors_have_finite_gradients(metric, device):
     support = torch.tensor([[0.0, 0], [1, 2]], device=device, requires_grad=True)
     logits = ops.proto_logits(support, torch.arange(2, device=device), support, 2, metric)
-    assert logits.diagonal().tolist() == pytest.approx([-1 if metric == "cosine" else 0, 0], abs=1e-6)
+    assert logits.diagonal().tolist() == pytest.approx(
+        [-1 if metric == "cosine" else 0, 0], abs=1e-6
+    )
     assert torch.autograd.grad(logits.sum(), support)[0].isfinite().all()
 
 
@@ -115,7 +136,11 @@ def test_empty_batches(tasks, queries, device):
 @pytest.mark.parity
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [([0, 1, 3, 2], "labels holds 3"), ([0, -1, 1, 2], "labels holds -1"), ([0, 0, 2, 2], "no support for class 1")],
+    [
+        ([0, 1, 3, 2], "labels holds 3"),
+        ([0, -1, 1, 2], "labels holds -1"),
+        ([0, 0, 2, 2], "no support for class 1"),
+    ],
 )
 def test_bad_labels_are_named(labels, message, device):
     support, _, query = task(1, 4, 2, 8, 3, device)

@@ -34,7 +34,9 @@ class Attack(ABC):
     def __post_init__(self) -> None:
         check_eps(self.eps, self.norm)
 
-    def __call__(self, model: nn.Module, images: Tensor, labels: Tensor, *, seed: int = 0) -> AttackResult:
+    def __call__(
+        self, model: nn.Module, images: Tensor, labels: Tensor, *, seed: int = 0
+    ) -> AttackResult:
         """Attack `model` in eval mode. An image that it already gets wrong is returned as it is.
 
         Args:
@@ -50,14 +52,20 @@ class Attack(ABC):
                 return AttackResult(clean, labels.bool())
             logits = model(clean)
             if labels.min() < 0 or labels.max() >= logits.shape[1]:
-                raise InputError(f"labels must lie in 0..{logits.shape[1] - 1}, the model's classes")
+                raise InputError(
+                    f"labels must lie in 0..{logits.shape[1] - 1}, the model's classes"
+                )
             success, adversarial = logits.argmax(1) != labels, clean.clone()
             standing = ~success
             if self.eps > 0 and standing.any():
-                found = self._search(model, clean[standing], labels[standing], logits.shape[1], seed)
+                found = self._search(
+                    model, clean[standing], labels[standing], logits.shape[1], seed
+                )
                 adversarial[standing], success[standing] = found
         return AttackResult(adversarial, success)
 
     @abstractmethod
-    def _search(self, model: nn.Module, clean: Tensor, labels: Tensor, classes: int, seed: int) -> AttackResult:
+    def _search(
+        self, model: nn.Module, clean: Tensor, labels: Tensor, classes: int, seed: int
+    ) -> AttackResult:
         """Attack images that the model gets right."""

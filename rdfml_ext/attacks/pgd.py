@@ -40,17 +40,23 @@ class PGD(Attack):
         true, others = _split_logits(logits, labels)
         return others.logsumexp(1) - true
 
-    def _search(self, model: nn.Module, clean: Tensor, labels: Tensor, classes: int, seed: int) -> AttackResult:
+    def _search(
+        self, model: nn.Module, clean: Tensor, labels: Tensor, classes: int, seed: int
+    ) -> AttackResult:
         result = AttackResult(clean.clone(), torch.zeros_like(labels, dtype=torch.bool))
         for restart in range(self.restarts):
             start = clean
             if self.random_start:
-                offset = random_offset(clean, self.eps, self.norm, generator(seed, "start", restart))
+                offset = random_offset(
+                    clean, self.eps, self.norm, generator(seed, "start", restart)
+                )
                 start = (clean + offset).clamp_(0, 1)
             self._climb(model, start, clean, labels, result)
         return result
 
-    def _climb(self, model: nn.Module, adv: Tensor, clean: Tensor, labels: Tensor, result: AttackResult) -> None:
+    def _climb(
+        self, model: nn.Module, adv: Tensor, clean: Tensor, labels: Tensor, result: AttackResult
+    ) -> None:
         size = self.eps * max(0.25, 2.5 / self.steps) if self.step_size is None else self.step_size
         rows = torch.arange(len(clean), device=clean.device)
         found, broken = result

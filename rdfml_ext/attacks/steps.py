@@ -14,7 +14,9 @@ Objective = Callable[[Tensor], Tensor]
 def gradient_of(loss: Tensor, images: Tensor) -> Tensor:
     grad = torch.autograd.grad(loss, images, allow_unused=True)[0] if loss.requires_grad else None
     if grad is None:
-        raise InputError("the model's output has no gradient to its input, so it cannot be attacked")
+        raise InputError(
+            "the model's output has no gradient to its input, so it cannot be attacked"
+        )
     return grad
 
 
@@ -30,7 +32,9 @@ def random_offset(like: Tensor, eps: float, norm: str, rng: torch.Generator) -> 
 
 
 @torch.enable_grad()
-def ascend(objective: Objective, start: Tensor, clean: Tensor, *, steps: int, step_size: float, eps: float) -> Tensor:
+def ascend(
+    objective: Objective, start: Tensor, clean: Tensor, *, steps: int, step_size: float, eps: float
+) -> Tensor:
     """L-inf PGD on a scalar objective, returning the last iterate."""
     adv = start.detach().clamp(0, 1)
     for _ in range(steps):
@@ -39,7 +43,9 @@ def ascend(objective: Objective, start: Tensor, clean: Tensor, *, steps: int, st
     return adv
 
 
-def random_start_fgsm(objective: Objective, clean: Tensor, eps: float, rng: torch.Generator) -> Tensor:
+def random_start_fgsm(
+    objective: Objective, clean: Tensor, eps: float, rng: torch.Generator
+) -> Tensor:
     """Wong et al. (2020): noise in the ball, one step of 1.25 eps, and projection."""
     start = clean + random_offset(clean, eps, "linf", rng)
     return ascend(objective, start, clean, steps=1, step_size=1.25 * eps, eps=eps)

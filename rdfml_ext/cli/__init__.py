@@ -61,13 +61,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         with _ranks_of_torchrun(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print("warning:", message, file=sys.stderr)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: print("warning:", message, file=sys.stderr)
             return app(arguments, prog_name="rdfml", standalone_mode=False) or 0
     except _UsageError as error:  # type: ignore[misc]
         return _fail(error.format_message(), 2)
     except InputError as error:
         return _fail(error, 2)
-    except (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+    except (
+        FileNotFoundError,
+        FileExistsError,
+        IsADirectoryError,
+        NotADirectoryError,
+        PermissionError,
+    ) as error:
         return _fail(error, 2)
     except (DivergenceError, OSError) as error:
         return _fail(error, 1)

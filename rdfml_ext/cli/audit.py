@@ -18,7 +18,9 @@ def audit(
     pool: o.Pools = None,
     model: o.Models = None,
     split: o.Split = None,
-    sheet: Annotated[Path | None, Option(help="Write an HTML page with each model's recovered images.")] = None,
+    sheet: Annotated[
+        Path | None, Option(help="Write an HTML page with each model's recovered images.")
+    ] = None,
     seed: o.Seed = 0,
     device: o.Device = None,
     as_json: o.Json = False,
@@ -30,17 +32,34 @@ def audit(
     std: o.Std = None,
     skip_unreadable: o.SkipUnreadable = False,
 ) -> None:
-    """Rank models by how well their features suit the validation classes, and say which to trust."""
+    """Rank models by how well their features suit the validation classes. Say which to trust."""
     val = load_dataset(data, split).val
     teachers = o.open_pool(
-        pool, model, arch=arch, model_class=model_class, arch_args=arch_arg, input_size=input_size,
-        mean=mean, std=std, skip_unreadable=skip_unreadable,
+        pool,
+        model,
+        arch=arch,
+        model_class=model_class,
+        arch_args=arch_arg,
+        input_size=input_size,
+        mean=mean,
+        std=std,
+        skip_unreadable=skip_unreadable,
     )
     verdicts = evaluation.audit(teachers, val, seed=seed, device=device)
     if as_json:
-        o.say(json.dumps([{"model": v.model, "score": v.score, "trusted": v.trusted, "reason": v.reason} for v in verdicts]))
+        o.say(
+            json.dumps(
+                [
+                    {"model": v.model, "score": v.score, "trusted": v.trusted, "reason": v.reason}
+                    for v in verdicts
+                ]
+            )
+        )
     else:
-        rows = [[f"{v.score:.1f}", "trusted" if v.trusted else "REJECTED", v.model, v.reason] for v in verdicts]
+        rows = [
+            [f"{v.score:.1f}", "trusted" if v.trusted else "REJECTED", v.model, v.reason]
+            for v in verdicts
+        ]
         o.say_table([["score", "verdict", "model", "reason"], *rows])
         o.say(f"{sum(v.trusted for v in verdicts)} of {len(verdicts)} models are trusted")
     if sheet is not None:

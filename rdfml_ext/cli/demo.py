@@ -27,19 +27,25 @@ def _free_folder() -> Path:
 
 
 def demo(
-    data: Annotated[str | None, Option(help="Real images instead of glyphs, such as cifar100.")] = None,
+    data: Annotated[
+        str | None, Option(help="Real images instead of glyphs, such as cifar100.")
+    ] = None,
     split: o.Split = None,
     out: Annotated[Path | None, Option(help="A new folder; by default runs/demo.")] = None,
     models: Annotated[int, Option(help="The size of the pool.")] = 10,
-    steps: Annotated[int, Option(help="Steps of each student; a classifier takes a quarter.")] = 500,
+    steps: Annotated[
+        int, Option(help="Steps of each student; a classifier takes a quarter.")
+    ] = 500,
     seed: o.Seed = 0,
     device: o.Device = None,
 ) -> None:
-    """Train a small pool, learn from the pool alone, and score on unseen classes. Needs no network."""
+    """Train a small pool, learn from the pool alone, and score on unseen classes. Works offline."""
     folder, target = out or ranks.on_first_rank(_free_folder), resolve_device(device)
     if ranks.on_first_rank(lambda: folder.is_dir() and visible_entries(folder)):
         raise InputError(f"{folder} is not empty; choose another --out")
-    splits = load_dataset(data or draw_glyphs(seed=seed), split or ("cifar-fs" if data == "cifar100" else None))
+    splits = load_dataset(
+        data or draw_glyphs(seed=seed), split or ("cifar-fs" if data == "cifar100" else None)
+    )
     if not splits.divided:
         splits = load_dataset(splits.train, "auto")
     flip = data is not None  # A mirrored letter is another letter.
@@ -51,16 +57,26 @@ def demo(
     o.say("2/3 Learning from their weights alone")
     with seeded(seed, "untrained"):
         encoders: dict[str, nn.Module] = {"untrained": Encoder(EncoderSpec()).to(target)}
-    shared: dict[str, Any] = {"steps": steps, "validate_every": max(1, steps // 5), "recovery.flip": flip}
+    shared: dict[str, Any] = {
+        "steps": steps,
+        "validate_every": max(1, steps // 5),
+        "recovery.flip": flip,
+    }
     teapot = Teapot.preset().replace(shared, opening_tasks=models, task_budget=models)
     distillation = PoolDistillation.preset().replace(shared, least_tasks=models)
     for label, method in (
         ("TEAPOT", Teapot(pool, val=splits.val, config=teapot, seed=seed, device=target)),
-        ("pool distillation", PoolDistillation(pool, val=splits.val, config=distillation, seed=seed, device=target)),
+        (
+            "pool distillation",
+            PoolDistillation(pool, val=splits.val, config=distillation, seed=seed, device=target),
+        ),
     ):
         encoders[label] = method.fit(folder / method.name)
 
     o.say(f"3/3 Five-way accuracy on {len(splits.test.classes)} unseen classes, in percent\n")
-    rows = [[name, *(evaluate(e, splits.test, shots=k, seed=seed) for k in (1, 5))] for name, e in encoders.items()]
+    rows = [
+        [name, *(evaluate(e, splits.test, shots=k, seed=seed) for k in (1, 5))]
+        for name, e in encoders.items()
+    ]
     o.say_table([["encoder", "1-shot", "5-shot"], *reversed(rows)])
-    o.say(f"\nThe images recovered from the weights are in {Run(folder / PoolDistillation.name).recovered}")
+    o.say(f"\nThe recovered images are in {Run(folder / PoolDistillation.name).recovered}")

@@ -21,8 +21,8 @@ def _warn_if_seen(description: dict[str, Any], test: ImageSet) -> None:
         seen = set((description.get(part) or {}).get("classes", ())) & set(map(str, test.classes))
         if seen:
             warnings.warn(
-                f"{len(seen)} of these classes, such as {min(seen)!r}, are named like the run's {part} classes; "
-                "if they are the same, the score is inflated",
+                f"{len(seen)} of these classes, such as {min(seen)!r}, are named like the run's "
+                f"{part} classes; if they are the same, the score is inflated",
                 stacklevel=2,
             )
 
@@ -30,29 +30,42 @@ def _warn_if_seen(description: dict[str, Any], test: ImageSet) -> None:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Accuracy):
         return value._asdict()
-    return {key: _as_json(item) for key, item in value.items()} if isinstance(value, dict) else value
+    return (
+        {key: _as_json(item) for key, item in value.items()} if isinstance(value, dict) else value
+    )
 
 
 def evaluate(
     run: o.RunFolder,
     data: o.Data,
     split: o.Split = None,
-    shots: Annotated[list[int] | None, Option(help="Examples a class; by default 1 and 5. May be repeated.")] = None,
+    shots: Annotated[
+        list[int] | None, Option(help="Examples a class; by default 1 and 5. May be repeated.")
+    ] = None,
     ways: Annotated[int, Option(help="Classes an episode.")] = 5,
     queries: Annotated[int, Option(help="Queries a class.")] = 15,
     episodes: Annotated[int, Option(help="Episodes for clean accuracy.")] = 600,
     head: o.Head = None,
-    attack: Annotated[list[str] | None, Option(help="pgd, cw or autoattack. May be repeated.")] = None,
-    eps: Annotated[list[str] | None, Option(help="The attack's radius; by default 8/255. Repeat it for a sweep.")] = None,
+    attack: Annotated[
+        list[str] | None, Option(help="pgd, cw or autoattack. May be repeated.")
+    ] = None,
+    eps: Annotated[
+        list[str] | None,
+        Option(help="The attack's radius; by default 8/255. Repeat it for a sweep."),
+    ] = None,
     norm: Annotated[str, Option(help="linf or l2.")] = "linf",
-    attack_episodes: Annotated[int, Option(help="At most this many of the episodes are attacked.")] = 100,
+    attack_episodes: Annotated[
+        int, Option(help="At most this many of the episodes are attacked.")
+    ] = 100,
     part: Annotated[str, Option(help="Which classes: test, val or train.")] = "test",
-    transductive: Annotated[bool, Option("--transductive", help="Let BatchNorm see the whole query batch.")] = False,
+    transductive: Annotated[
+        bool, Option("--transductive", help="Let BatchNorm see the whole query batch.")
+    ] = False,
     seed: o.Seed = 0,
     device: o.Device = None,
     as_json: o.Json = False,
 ) -> None:
-    """Score a run on unseen classes: LAST, and PEAK (the checkpoint that was best on validation)."""
+    """Score a run on unseen classes: LAST, and PEAK (the checkpoint best on validation)."""
     radii = [o.number(text) for text in eps or ["8/255"]]
     for radius in radii:
         check_eps(radius, norm)
@@ -66,35 +79,86 @@ def evaluate(
     _warn_if_seen(stored.description(), images)
     results = []
     for count in shots or [1, 5]:
-        task: dict[str, Any] = {"shots": count, "ways": ways, "queries": queries, "head": head, "seed": seed}
-        result: dict[str, Any] = {"shots": count, "ways": ways, "episodes": episodes, "transductive": transductive}
+        task: dict[str, Any] = {
+            "shots": count,
+            "ways": ways,
+            "queries": queries,
+            "head": head,
+            "seed": seed,
+        }
+        result: dict[str, Any] = {
+            "shots": count,
+            "ways": ways,
+            "episodes": episodes,
+            "transductive": transductive,
+        }
         for name, encoder in encoders.items():
-            result[name] = evaluation.evaluate(encoder, images, episodes=episodes, transductive=transductive, **task)
+            result[name] = evaluation.evaluate(
+                encoder, images, episodes=episodes, transductive=transductive, **task
+            )
         if attack:
             attacked = min(episodes, attack_episodes)
-            sweep = evaluation.sweep_eps(encoders["last"], images, radii, attacks=attack, norm=norm, episodes=attacked, **task)
+            sweep = evaluation.sweep_eps(
+                encoders["last"],
+                images,
+                radii,
+                attacks=attack,
+                norm=norm,
+                episodes=attacked,
+                **task,
+            )
             result["attacks"] = [
-                {"eps": radius, "norm": norm, "episodes": attacked, "clean": r.clean, **r.attacked, "worst": r.worst}
+                {
+                    "eps": radius,
+                    "norm": norm,
+                    "episodes": attacked,
+                    "clean": r.clean,
+                    **r.attacked,
+                    "worst": r.worst,
+                }
                 for radius, r in sweep.items()
             ]
         results.append(result)
     if as_json:
-        o.say(json.dumps([_as_json(r) | {"attacks": list(map(_as_json, r.get("attacks", [])))} for r in results]))
+        o.say(
+            json.dumps(
+                [
+                    _as_json(r) | {"attacks": list(map(_as_json, r.get("attacks", [])))}
+                    for r in results
+                ]
+            )
+        )
     else:
         _say_results(results, list(dict.fromkeys(attack or ())))
 
 
 def _say_results(results: list[dict[str, Any]], attacks: list[str]) -> None:
     first = results[0]
+    ways, episodes = first["ways"], first["episodes"]
     mode = "transductive" if first["transductive"] else "inductive"
-    o.say(f"{first['ways']}-way accuracy in percent, {mode}, {first['episodes']} episodes, 95% intervals")
+    o.say(f"{ways}-way accuracy in percent, with 95% intervals: {mode}, {episodes} episodes")
     rows: list[list[object]] = [["shots", "LAST", "PEAK", "PEAK - LAST"]]
     for result in results:
         peak = result.get("peak")
-        rows.append([result["shots"], result["last"], peak or "-", f"{peak.mean - result['last'].mean:+.1f}" if peak else "-"])
+        rows.append(
+            [
+                result["shots"],
+                result["last"],
+                peak or "-",
+                f"{peak.mean - result['last'].mean:+.1f}" if peak else "-",
+            ]
+        )
     o.say_table(rows)
     if attacks:
-        o.say(f"\nLAST under {first['attacks'][0]['norm']} attack, inductive, {first['attacks'][0]['episodes']} episodes")
+        o.say(
+            "\nLAST under {norm} attack: inductive, {episodes} episodes".format(
+                **first["attacks"][0]
+            )
+        )
         columns = ["clean", *attacks, "worst"]
-        rows = [[r["shots"], f"{255 * a['eps']:.4g}/255", *map(a.get, columns)] for r in results for a in r["attacks"]]
+        rows = [
+            [r["shots"], f"{255 * a['eps']:.4g}/255", *map(a.get, columns)]
+            for r in results
+            for a in r["attacks"]
+        ]
         o.say_table([["shots", "eps", *columns], *rows])

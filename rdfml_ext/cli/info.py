@@ -18,10 +18,14 @@ def info() -> None:
         ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
     ]
     for device, reason in absent_because.items():
-        rows.append((f"{device} backend", backend(device) if reason is None else f"reference ({reason})"))
+        rows.append(
+            (f"{device} backend", backend(device) if reason is None else f"reference ({reason})")
+        )
     if extension is not None:
         rows.append(("instruction set", extension.current_isa().name))
-        rows.append(("built with", f"{extension.compiler}, against torch {extension.torch_version}"))
+        rows.append(
+            ("built with", f"{extension.compiler}, against torch {extension.torch_version}")
+        )
         rows.append(("CUDA architectures", extension.cuda_architectures or "none"))
     rows.append(("CPU threads", str(torch.get_num_threads())))
     rows.append(("CPU precision", "bfloat16" if has_bfloat16(torch.device("cpu")) else "float32"))

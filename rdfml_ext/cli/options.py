@@ -15,28 +15,52 @@ from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext.pool import ModelPool, Teacher
 
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
-_DATA = Option(help="An .npz, a folder of class folders or of train/val/test, or a name such as cifar100.")
+_DATA = Option(
+    help="An .npz, a folder of class folders or of train/val/test, or a name such as cifar100."
+)
 Data = Annotated[str, _DATA]
 OptionalData = Annotated[str | None, _DATA]
-Split = Annotated[str | None, Option(help="cifar-fs, fc100, auto, a JSON file or a folder of lists.")]
+Split = Annotated[
+    str | None, Option(help="cifar-fs, fc100, auto, a JSON file or a folder of lists.")
+]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")]
+Device = Annotated[
+    str | None, Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from where the same command stopped.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated."),
+]
 Head = Annotated[str | None, Option(help="nearest-mean or logistic. By default the run's own.")]
 
-Pools = Annotated[list[Path] | None, Option("--pool", help="A folder of checkpoints. May be repeated.")]
-Models = Annotated[
-    list[str] | None, Option("--model", help="torchvision:NAME, timm:NAME or hf:OWNER/NAME. May be repeated.")
+Pools = Annotated[
+    list[Path] | None, Option("--pool", help="A folder of checkpoints. May be repeated.")
 ]
-Arch = Annotated[str | None, Option(help="The checkpoints' architecture: conv4, resnet12, torchvision:NAME or timm:NAME.")]
-ModelClass = Annotated[str | None, Option(metavar="MODULE:CLASS", help="Import the checkpoints' class instead.")]
-ArchArgs = Annotated[list[str] | None, Option("--arch-arg", metavar="KEY=VALUE", help="An argument of the architecture.")]
+Models = Annotated[
+    list[str] | None,
+    Option("--model", help="torchvision:NAME, timm:NAME or hf:OWNER/NAME. May be repeated."),
+]
+Arch = Annotated[
+    str | None,
+    Option(help="The checkpoints' architecture: conv4, resnet12, torchvision:NAME or timm:NAME."),
+]
+ModelClass = Annotated[
+    str | None, Option(metavar="MODULE:CLASS", help="Import the checkpoints' class instead.")
+]
+ArchArgs = Annotated[
+    list[str] | None,
+    Option("--arch-arg", metavar="KEY=VALUE", help="An argument of the architecture."),
+]
 InputSize = Annotated[int | None, Option(help="The side of the checkpoints' input images.")]
-Mean = Annotated[str | None, Option(metavar="R,G,B", help="The mean that the checkpoints subtract.")]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="The mean that the checkpoints subtract.")
+]
 Std = Annotated[str | None, Option(metavar="R,G,B", help="The deviation that they divide by.")]
-SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Warn about files that do not load, and go on.")]
+SkipUnreadable = Annotated[
+    bool, Option("--skip-unreadable", help="Warn about files that do not load, and go on.")
+]
 
 
 def say(*parts: object) -> None:
@@ -111,5 +135,7 @@ def open_pool(
         "std": std and list(map(number, std.split(","))),
     }
     settings = {key: value for key, value in flags.items() if value is not None}
-    stored = ModelPool.from_folder(*folders, skip_unreadable=skip_unreadable, **settings) if folders else []
-    return ModelPool([*stored, *map(Teacher.from_name, names or ())])
+    teachers = list(map(Teacher.from_name, names or ()))
+    if folders:
+        teachers[:0] = ModelPool.from_folder(*folders, skip_unreadable=skip_unreadable, **settings)
+    return ModelPool(teachers)

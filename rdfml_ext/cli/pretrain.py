@@ -17,7 +17,9 @@ def pretrain(
     split: o.Split = None,
     models: Annotated[int, Option(help="How many classifiers.")] = PretrainConfig.models,
     ways: Annotated[int, Option(help="Classes a classifier.")] = PretrainConfig.ways,
-    steps: Annotated[int, Option(help="Steps a classifier; 0 leaves them untrained.")] = PretrainConfig.steps,
+    steps: Annotated[
+        int, Option(help="Steps a classifier; 0 leaves them untrained.")
+    ] = PretrainConfig.steps,
     settings: o.Settings = None,
     seed: o.Seed = 0,
     device: o.Device = None,
@@ -25,5 +27,7 @@ def pretrain(
 ) -> None:
     """Train a pool of small classifiers, each on a few of the training classes."""
     config = override(PretrainConfig(models, ways, steps), o.assignments(settings))
-    pool = pretrain_pool(load_dataset(data, split).train, out, config, seed=seed, resume=resume, device=device)
+    pool = pretrain_pool(
+        load_dataset(data, split).train, out, config, seed=seed, resume=resume, device=device
+    )
     o.say(f"Wrote {len(pool)} models to {out}")

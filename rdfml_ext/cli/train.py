@@ -10,11 +10,22 @@ from rdfml_ext._support.errors import InputError, check_choice
 from rdfml_ext.cli import options as o
 from rdfml_ext.data import Splits, load_dataset
 from rdfml_ext.inversion import recover_images
-from rdfml_ext.methods import Average, Dro, PoolDistillation, Purer, Random, Resistance, Rosy, Teapot
+from rdfml_ext.methods import (
+    Average,
+    Dro,
+    PoolDistillation,
+    Purer,
+    Random,
+    Resistance,
+    Rosy,
+    Teapot,
+)
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.training import Config, Method
 
-METHODS: dict[str, Any] = {m.name: m for m in (PoolDistillation, Teapot, Resistance, Purer, Dro, Average, Random)}
+METHODS: dict[str, Any] = {
+    m.name: m for m in (PoolDistillation, Teapot, Resistance, Purer, Dro, Average, Random)
+}
 
 
 def _config(kind: Any, preset: str, learner: str | None, robust: bool) -> Config:
@@ -29,28 +40,48 @@ def _config(kind: Any, preset: str, learner: str | None, robust: bool) -> Config
 
 
 def _method(
-    kind: Any, pool: ModelPool | None, data: Splits | None, select: str, screening: bool, common: dict[str, Any]
+    kind: Any,
+    pool: ModelPool | None,
+    data: Splits | None,
+    select: str,
+    screening: bool,
+    common: dict[str, Any],
 ) -> Method:
     # With no split, the data is whichever the method lacks: training images, or validation images.
     trains_on_data = kind is Resistance and pool is None
-    val = data.val if data is not None and "val" in data and (data.divided or not trains_on_data) else None
+    val = (
+        data.val
+        if data is not None and "val" in data and (data.divided or not trains_on_data)
+        else None
+    )
     if kind is Random:
         return Random(val=val, **common)
     if pool is None:
         if kind is not Resistance or data is None:
-            raise InputError(f"{kind.name} needs {'--data or ' if kind is Resistance else ''}--pool")
+            raise InputError(
+                f"{kind.name} needs {'--data or ' if kind is Resistance else ''}--pool"
+            )
         if select == "rosy":
             raise InputError("--select picks among the models of a --pool")
         return Resistance(data.train, val=val, **common)
     if select == "rosy" and val is None:
         raise InputError("--select rosy needs --data with validation classes")
     if kind is not Resistance:
-        return kind(pool, val=val, select=Rosy(len(pool)) if select == "rosy" and not screening else select, **common)
+        return kind(
+            pool,
+            val=val,
+            select=Rosy(len(pool)) if select == "rosy" and not screening else select,
+            **common,
+        )
     if select == "rosy":
         trusted = Rosy.screened(pool, val, device=common["device"]).trusted
         pool = ModelPool(teacher for teacher, keep in zip(pool, trusted, strict=True) if keep)
     size = common["config"].encoder.input_size
-    return Resistance(recover_images(pool, size=size, seed=common["seed"], device=common["device"]), val=val, **common)
+    return Resistance(
+        recover_images(pool, size=size, seed=common["seed"], device=common["device"]),
+        val=val,
+        **common,
+    )
 
 
 def train(
@@ -61,10 +92,16 @@ def train(
     data: o.OptionalData = None,
     split: o.Split = None,
     preset: Annotated[str, Option(help="fast, or paper, which needs a GPU.")] = "fast",
-    learner: Annotated[str | None, Option(help="For teapot and purer: protonet, anil or maml.")] = None,
-    select: Annotated[str, Option(help="uniform, or rosy for a pool that may hold poison.")] = "uniform",
+    learner: Annotated[
+        str | None, Option(help="For teapot and purer: protonet, anil or maml.")
+    ] = None,
+    select: Annotated[
+        str, Option(help="uniform, or rosy for a pool that may hold poison.")
+    ] = "uniform",
     screening: Annotated[bool, Option(help="Start ROSY from an audit of the pool.")] = True,
-    robust: Annotated[bool, Option("--robust", help="For distill: resist adversarial images.")] = False,
+    robust: Annotated[
+        bool, Option("--robust", help="For distill: resist adversarial images.")
+    ] = False,
     settings: o.Settings = None,
     seed: o.Seed = 0,
     device: o.Device = None,
@@ -89,15 +126,27 @@ def train(
     teachers = None
     if pool or model:
         teachers = o.open_pool(
-            pool, model, arch=arch, model_class=model_class, arch_args=arch_arg, input_size=input_size,
-            mean=mean, std=std, skip_unreadable=skip_unreadable,
+            pool,
+            model,
+            arch=arch,
+            model_class=model_class,
+            arch_args=arch_arg,
+            input_size=input_size,
+            mean=mean,
+            std=std,
+            skip_unreadable=skip_unreadable,
         )
     common = {"config": config, "seed": seed, "device": device}
     trainer = _method(METHODS[method], teachers, splits, select, screening, common)
     try:
         trainer.fit(out, resume=resume, overwrite=overwrite, save_every=save_every)
     except KeyboardInterrupt:
-        print(f"Stopped at step {trainer.steps_done}. Go on with the same command and --resume.", file=sys.stderr)
+        print(
+            f"Stopped at step {trainer.steps_done}. Go on with the same command and --resume.",
+            file=sys.stderr,
+        )
         raise
-    scores = "".join(f", {name.replace('_', ' ')} {value:.1f}%" for name, value in trainer.validate().items())
+    scores = "".join(
+        f", {name.replace('_', ' ')} {value:.1f}%" for name, value in trainer.validate().items()
+    )
     o.say(f"Wrote {out}: {trainer.steps_done} steps{scores}")

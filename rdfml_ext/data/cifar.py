@@ -1,4 +1,4 @@
-"""The class splits of CIFAR-100: CIFAR-FS (Bertinetto et al., 2019), FC100 (Oreshkin et al., 2018)."""
+"""CIFAR-100 splits: CIFAR-FS (Bertinetto et al., 2019), FC100 (Oreshkin et al., 2018)."""
 
 # In the data set's label order.
 _CLASSES = """

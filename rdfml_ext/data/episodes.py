@@ -34,13 +34,19 @@ class Episodes:
         return self._labels(self.query)
 
     def _labels(self, indices: Tensor) -> Tensor:
-        return torch.arange(self.ways).repeat_interleave(indices.shape[1] // self.ways).expand_as(indices)
+        return (
+            torch.arange(self.ways)
+            .repeat_interleave(indices.shape[1] // self.ways)
+            .expand_as(indices)
+        )
 
 
 def _distinct_below(limits: Tensor, count: int, rng: torch.Generator) -> Tensor:
     """For each limit, `count` distinct numbers below it, in random order (Floyd's algorithm)."""
     ceilings = limits[..., None] - count + torch.arange(count)
-    chosen = (torch.rand(ceilings.shape, generator=rng, dtype=torch.float64) * (ceilings + 1)).long()
+    chosen = (
+        torch.rand(ceilings.shape, generator=rng, dtype=torch.float64) * (ceilings + 1)
+    ).long()
     for i in range(1, count):
         taken = (chosen[..., :i] == chosen[..., i, None]).any(-1)
         chosen[..., i] = torch.where(taken, ceilings[..., i], chosen[..., i])
@@ -54,5 +60,7 @@ def sample_episodes(
     sizes = torch.tensor([len(indices) for indices in members])
     classes = _distinct_below(torch.full((count,), len(members)), ways, rng)
     starts = (sizes.cumsum(0) - sizes)[classes]
-    picks = torch.cat(list(members))[starts[..., None] + _distinct_below(sizes[classes], shots + queries, rng)]
+    picks = torch.cat(list(members))[
+        starts[..., None] + _distinct_below(sizes[classes], shots + queries, rng)
+    ]
     return Episodes(classes, picks[..., :shots].flatten(1), picks[..., shots:].flatten(1))

@@ -15,7 +15,14 @@ _CHARACTERS = (
     "БДЖИЙЛЦЧШЪЫЭЮЯЂЉЊЏ"
     "@#$%&?£¥§¶±÷"
 )
-_FONTS = "DejaVuSans", "DejaVuSans-Bold", "DejaVuSansMono", "DejaVuSerif", "DejaVuSerif-Bold", "STIXGeneral"
+_FONTS = (
+    "DejaVuSans",
+    "DejaVuSans-Bold",
+    "DejaVuSansMono",
+    "DejaVuSerif",
+    "DejaVuSerif-Bold",
+    "STIXGeneral",
+)
 _CANVAS, _SIZE = 64, 32
 
 
@@ -24,7 +31,9 @@ def draw_glyphs(per_class: int = 100, seed: int = 0) -> ImageSet:
     import matplotlib
 
     folder = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
-    fonts = [ImageFont.truetype(folder / f"{name}.ttf", size) for name in _FONTS for size in (40, 46, 52)]
+    fonts = [
+        ImageFont.truetype(folder / f"{name}.ttf", size) for name in _FONTS for size in (40, 46, 52)
+    ]
     rng = random.Random(seed)
 
     def draw(character: str) -> Image.Image:
@@ -36,4 +45,4 @@ def draw_glyphs(per_class: int = 100, seed: int = 0) -> ImageSet:
         return turned.reduce(_CANVAS // _SIZE)
 
     labels = [character for character in _CHARACTERS for _ in range(per_class)]
-    return ImageSet(np.stack([draw(character) for character in labels]), labels)
+    return ImageSet(np.stack([np.asarray(draw(character)) for character in labels]), labels)

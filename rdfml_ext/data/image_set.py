@@ -106,7 +106,10 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         positions = sorted(classes)
         kept = [self.members[position] for position in positions]
         if per_class is not None:
-            kept = [m[torch.arange(per_class) * len(m) // per_class] if len(m) > per_class else m for m in kept]
+            kept = [
+                m[torch.arange(per_class) * len(m) // per_class] if len(m) > per_class else m
+                for m in kept
+            ]
         result = copy.copy(self)
         del result.members
         result.classes = [self.classes[position] for position in positions]
@@ -117,17 +120,20 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     def require(self, ways: int, per_class: int, what: str = "the data") -> None:
         """Raise unless episodes of this shape can be drawn."""
         if len(self.classes) < ways:
-            raise InputError(f"{what} has {len(self.classes)} classes, but {ways}-way tasks need {ways}")
+            raise InputError(
+                f"{what} has {len(self.classes)} classes, but {ways}-way tasks need {ways}"
+            )
         for label, members in zip(self.classes, self.members, strict=True):
             if len(members) < per_class:
                 raise InputError(
-                    f"class {label!r} of {what} has {len(members)} images, but a task needs {per_class}"
+                    f"class {label!r} of {what} has {len(members)} images, "
+                    f"but a task needs {per_class}"
                 )
 
     def describe(self) -> dict[str, Any]:
         """Enough to tell whether a resumed run was given the same data."""
         sample = self.load(torch.stack([members[0] for members in self.members[:64]]))
-        checksum = zlib.crc32((sample * 255).round().byte().contiguous().numpy())
+        checksum = zlib.crc32((sample * 255).round().byte().numpy().tobytes())
         return {"images": len(self), "classes": list(map(str, self.classes)), "checksum": checksum}
 
 
@@ -137,5 +143,6 @@ def check_disjoint(parts: dict[str, Iterable[Any]]) -> None:
         for label in classes:
             if seen.setdefault(label, part) != part:
                 raise InputError(
-                    f"class {label!r} is in both {seen[label]} and {part}, which would inflate the score"
+                    f"class {label!r} is in both {seen[label]} and {part}, "
+                    "which would inflate the score"
                 )

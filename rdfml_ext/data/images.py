@@ -12,7 +12,19 @@ from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, first_line
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+}
 MAX_PIXELS = 80_000_000
 
 
@@ -38,7 +50,9 @@ def read_image(path: Path, size: int | None) -> Tensor:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"{image.width} x {image.height} pixels, over the limit of {MAX_PIXELS:,}")
+                raise ValueError(
+                    f"{image.width} x {image.height} pixels, over the limit of {MAX_PIXELS:,}"
+                )
             return from_pillow(image, size)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{path}: cannot be read as an image: {first_line(error)}") from None

@@ -50,7 +50,9 @@ class Splits:
         return self["test"]
 
 
-def load_dataset(source: Any, split: Split | None = None, *, image_size: int | None = None) -> Splits:
+def load_dataset(
+    source: Any, split: Split | None = None, *, image_size: int | None = None
+) -> Splits:
     """Open labelled images, and divide their classes.
 
     Args:
@@ -99,18 +101,26 @@ def _from_folder(root: Path, split: Split | None, size: int | None) -> Splits:
         lists = _lists(split)
         for part, names in classes.items():
             if isinstance(lists, Mapping) and set(names) != set(_class_names(lists.get(part, ()))):
-                raise InputError(f"{parts[part]} does not hold the {part} classes of the split {split}")
-        return Splits({p: functools.partial(readers.read_class_folders, f, size) for p, f in parts.items()})
+                raise InputError(
+                    f"{parts[part]} does not hold the {part} classes of the split {split}"
+                )
+        return Splits(
+            {p: functools.partial(readers.read_class_folders, f, size) for p, f in parts.items()}
+        )
 
     lists = _lists(root if split is None and split_lists.list_files(root) else split)
-    if isinstance(lists, Mapping) and any(isinstance(e, tuple) for part in lists.values() for e in part):
+    if isinstance(lists, Mapping) and any(
+        isinstance(e, tuple) for part in lists.values() for e in part
+    ):
         check_disjoint({part: _class_names(entries) for part, entries in lists.items()})
         read = readers.read_listed_files
         return Splits({part: functools.partial(read, root, e, size) for part, e in lists.items()})
     if (root / "imagelabels.mat").is_file():
         return _divide(readers.read_flowers(root, size), lists)
     nested = "images" in subfolders and readers.class_folders(subfolders["images"])  # as in CUB
-    return _divide(readers.read_class_folders(subfolders["images"] if nested else root, size), lists)
+    return _divide(
+        readers.read_class_folders(subfolders["images"] if nested else root, size), lists
+    )
 
 
 def _class_names(entries: Sequence[Any]) -> list[Any]:
@@ -138,9 +148,13 @@ def _divide(data: ImageSet, lists: Mapping[str, Sequence[Any]] | str | None) -> 
         if str(name) in by_name:
             return by_name[str(name)]
         number = _number(name)
-        matches = [i for label, i in by_name.items() if number is not None and _number(label) == number]
+        matches = [
+            i for label, i in by_name.items() if number is not None and _number(label) == number
+        ]
         if len(matches) != 1:
-            raise InputError(f"the split's {part} class {name!r} is not among the data's {len(by_name)} classes")
+            raise InputError(
+                f"the split's {part} class {name!r} is not among the data's {len(by_name)} classes"
+            )
         return matches[0]
 
     def positions(part: str) -> list[int]:

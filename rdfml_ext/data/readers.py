@@ -15,7 +15,12 @@ from rdfml_ext.data.image_set import ImageSet
 from rdfml_ext.data.images import SUFFIXES
 
 MAX_NPZ_BYTES = 8 << 30
-DOWNLOADABLE = {"cifar100": "CIFAR100", "cifar10": "CIFAR10", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
+DOWNLOADABLE = {
+    "cifar100": "CIFAR100",
+    "cifar10": "CIFAR10",
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+}
 
 
 def image_files(folder: Path) -> Iterator[Path]:
@@ -40,10 +45,14 @@ def read_class_folders(root: Path, image_size: int | None = None) -> ImageSet:
         if not found:
             raise InputError(f"class {name!r} of {root} has 0 images")
     labels = [name for name, found in files.items() for _ in found]
-    return ImageSet([path for found in files.values() for path in found], labels, image_size=image_size)
+    return ImageSet(
+        [path for found in files.values() for path in found], labels, image_size=image_size
+    )
 
 
-def read_listed_files(root: Path, entries: Sequence[tuple[str, str]], image_size: int | None) -> ImageSet:
+def read_listed_files(
+    root: Path, entries: Sequence[tuple[str, str]], image_size: int | None
+) -> ImageSet:
     """(file name, class) pairs, as miniImageNet's lists have them, found anywhere under `root`."""
     by_name: dict[str, list[Path]] = {}
     for path in image_files(root):
@@ -84,7 +93,10 @@ def read_npz(path: Path, image_size: int | None) -> ImageSet:
             wanted = [key for key in ("images", "labels", "classes") if f"{key}.npy" in names]
             size = sum(_declared_bytes(archive, f"{key}.npy") for key in wanted)
         if size > MAX_NPZ_BYTES:
-            raise InputError(f"{size / 2**30:.1f} GB, over the limit of {MAX_NPZ_BYTES >> 30} GB; use class folders")
+            raise InputError(
+                f"{size / 2**30:.1f} GB, over the limit of {MAX_NPZ_BYTES >> 30} GB; "
+                "use class folders"
+            )
         if wanted[:2] != ["images", "labels"]:
             held = ", ".join(name.removesuffix(".npy") for name in names)
             raise InputError(f"needs the arrays images and labels, but holds {held}")
@@ -103,7 +115,10 @@ def _name_labels(labels: Any, classes: Any) -> Any:
     if labels.dtype.kind not in "iu":
         return labels
     if labels.min() < 0 or labels.max() >= len(classes):
-        raise InputError(f"labels run from {labels.min()} to {labels.max()}, but classes has {len(classes)} names")
+        raise InputError(
+            f"labels run from {labels.min()} to {labels.max()}, "
+            f"but classes has {len(classes)} names"
+        )
     return classes[labels]
 
 
@@ -117,8 +132,13 @@ def download(name: str, image_size: int | None) -> ImageSet:
         raise InputError(f"downloading {name} needs torchvision: pip install torchvision") from None
     root = Path(torch.hub.get_dir()).parent / "datasets"
     try:
-        halves = [getattr(datasets, DOWNLOADABLE[name])(root, half, download=True) for half in (True, False)]
+        halves = [
+            getattr(datasets, DOWNLOADABLE[name])(root, half, download=True)
+            for half in (True, False)
+        ]
     except (OSError, RuntimeError) as error:
         raise InputError(f"could not download {name}: {first_line(error)}") from None
     labels = [half.classes[int(target)] for half in halves for target in half.targets]
-    return ImageSet(np.concatenate([np.asarray(half.data) for half in halves]), labels, image_size=image_size)
+    return ImageSet(
+        np.concatenate([np.asarray(half.data) for half in halves]), labels, image_size=image_size
+    )

@@ -36,7 +36,9 @@ def as_nchw(images: Any) -> Tensor:
     if not tensor.is_floating_point() and tensor.dtype != torch.uint8:
         raise InputError(f"images must be uint8, or floats in [0, 1], not {tensor.dtype}")
     if tensor.dim() != 4 or tensor.shape[1] not in (1, 3) or tensor.numel() == 0:
-        raise InputError(f"images must be (N, H, W, 3), (N, 3, H, W) or (N, H, W), not {tuple(tensor.shape)}")
+        raise InputError(
+            f"images must be (N, H, W, 3), (N, 3, H, W) or (N, H, W), not {tuple(tensor.shape)}"
+        )
     if tensor.is_floating_point():
         check_images(tensor)
     return tensor

@@ -11,7 +11,9 @@ from rdfml_ext._support.files import canonical, read_json_object, read_text, vis
 
 PARTS = ("train", "val", "test")
 _ALIASES = {
-    **dict.fromkeys(("train", "meta_train", "meta-train", "training", "base", "trainclasses"), "train"),
+    **dict.fromkeys(
+        ("train", "meta_train", "meta-train", "training", "base", "trainclasses"), "train"
+    ),
     **dict.fromkeys(("val", "meta_val", "meta-val", "valid", "validation", "valclasses"), "val"),
     **dict.fromkeys(("test", "meta_test", "meta-test", "testing", "novel", "testclasses"), "test"),
 }
@@ -69,7 +71,9 @@ def _read_list(path: Path) -> Entries:
 def _read_table(text: str, path: Path) -> list[tuple[str, str]]:
     """The `filename` and `label` columns, wherever the header stands and whatever separates it."""
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(
+            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
+        )
         try:
             rows = [(reader.line_num, [canonical(cell.strip()) for cell in row]) for row in reader]
         except csv.Error as error:
@@ -79,7 +83,9 @@ def _read_table(text: str, path: Path) -> list[tuple[str, str]]:
             if "filename" in header and "label" in header:
                 columns = header.index("filename"), header.index("label")
                 body = [(line, cells) for line, cells in rows[position + 1 :] if any(cells)]
-                return [_file_and_label(cells, columns, f"{path}, line {line}") for line, cells in body]
+                return [
+                    _file_and_label(cells, columns, f"{path}, line {line}") for line, cells in body
+                ]
     raise InputError(f"{path}: expected a header with the columns filename and label")
 
 

@@ -4,4 +4,12 @@ from rdfml_ext.evaluation.clean import Accuracy, evaluate
 from rdfml_ext.evaluation.robust import Robustness, evaluate_robustness, sweep_eps
 from rdfml_ext.evaluation.screening import Verdict, audit
 
-__all__ = ["Accuracy", "Robustness", "Verdict", "audit", "evaluate", "evaluate_robustness", "sweep_eps"]
+__all__ = [
+    "Accuracy",
+    "Robustness",
+    "Verdict",
+    "audit",
+    "evaluate",
+    "evaluate_robustness",
+    "sweep_eps",
+]

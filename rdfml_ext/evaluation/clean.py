@@ -35,13 +35,17 @@ class Accuracy(NamedTuple):
         return f"{self.mean:.1f} ± {self.interval:.1f}"
 
 
-def draw_episodes(data: ImageSet, episodes: int, ways: int, shots: int, queries: int, seed: int) -> Episodes:
+def draw_episodes(
+    data: ImageSet, episodes: int, ways: int, shots: int, queries: int, seed: int
+) -> Episodes:
     check_count("episodes", episodes, 1, 1_000_000)
     check_count("ways", ways, 2)
     check_count("shots", shots)
     check_count("queries", queries)
     data.require(ways, shots + queries)
-    return sample_episodes(data.members, episodes, ways, shots, queries, generator(seed, "episodes"))
+    return sample_episodes(
+        data.members, episodes, ways, shots, queries, generator(seed, "episodes")
+    )
 
 
 def input_size(encoder: nn.Module) -> int | None:
@@ -50,11 +54,20 @@ def input_size(encoder: nn.Module) -> int | None:
 
 @torch.no_grad()
 def embed_images(
-    features: Callable[[Tensor], Tensor], data: ImageSet, indices: Tensor, size: int | None, device: torch.device
+    features: Callable[[Tensor], Tensor],
+    data: ImageSet,
+    indices: Tensor,
+    size: int | None,
+    device: torch.device,
 ) -> Tensor:
     """(N, D) float32 embeddings, computed a batch at a time."""
-    batch = max(16, _PIXELS_A_BATCH // (size or data.image_size) ** 2) * (1 if device.type == "cpu" else 8)
-    parts = [features(data.load(part, size).to(device)).flatten(1).float() for part in indices.split(batch)]
+    batch = max(16, _PIXELS_A_BATCH // (size or data.image_size) ** 2) * (
+        1 if device.type == "cpu" else 8
+    )
+    parts = [
+        features(data.load(part, size).to(device)).flatten(1).float()
+        for part in indices.split(batch)
+    ]
     return torch.cat(parts)
 
 
@@ -65,7 +78,10 @@ def score_embeddings(embeddings: Tensor, tasks: Episodes, head: Head) -> Tensor:
     with torch.autocast(device.type, enabled=False):
         for start in range(0, len(tasks), _EPISODES_A_BATCH):
             part = tasks[start : start + _EPISODES_A_BATCH]
-            support, query = (nn.functional.embedding(i.to(device), embeddings) for i in (part.support, part.query))
+            support, query = (
+                nn.functional.embedding(i.to(device), embeddings)
+                for i in (part.support, part.query)
+            )
             logits = head.fit(support, part.support_labels.to(device), part.ways)(query)
             scores.append((logits.argmax(-1).cpu() == part.query_labels).double().mean(1))
     return torch.cat(scores)
@@ -80,10 +96,14 @@ def _embedded_once(encoder: nn.Module, data: ImageSet, tasks: Episodes, head: He
     return score_embeddings(embeddings, Episodes(tasks.classes, support, query), head).tolist()
 
 
-def _one_at_a_time(encoder: nn.Module, data: ImageSet, tasks: Episodes, learner: Learner) -> Iterator[float]:
+def _one_at_a_time(
+    encoder: nn.Module, data: ImageSet, tasks: Episodes, learner: Learner
+) -> Iterator[float]:
     size, device = input_size(encoder), device_of(encoder)
     for i in progress_bar(range(len(tasks)), "episodes"):
-        support, query = (data.load(part[i], size).to(device) for part in (tasks.support, tasks.query))
+        support, query = (
+            data.load(part[i], size).to(device) for part in (tasks.support, tasks.query)
+        )
         score = learner.adapt(encoder, support, tasks.support_labels[i].to(device), tasks.ways)
         yield float((score(query).argmax(1).cpu() == tasks.query_labels[i]).double().mean())
 
@@ -113,7 +133,9 @@ def evaluate(
     images, learner = ImageSet.of(data), learner_for(encoder, head)
     tasks = draw_episodes(images, episodes, ways, shots, queries, seed)
     if transductive and not isinstance(learner, Head):
-        raise InputError(f"transductive evaluation needs a fixed encoder, which {learner.name} changes")
+        raise InputError(
+            f"transductive evaluation needs a fixed encoder, which {learner.name} changes"
+        )
 
     def work(mine: Sequence[int]) -> list[float]:
         if not mine:

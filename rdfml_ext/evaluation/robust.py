@@ -58,20 +58,31 @@ def evaluate_robustness(
     """
     images, chosen = ImageSet.of(data), _named(attacks, eps, norm)
     tasks = draw_episodes(images, episodes, ways, shots, queries, seed)
-    classifier, size, device = FewShotClassifier(encoder, head), input_size(encoder), device_of(encoder)
+    classifier, size, device = (
+        FewShotClassifier(encoder, head),
+        input_size(encoder),
+        device_of(encoder),
+    )
 
     def work(mine: Sequence[int]) -> Iterator[list[float]]:
         for i in progress_bar(mine, "attacking"):
             classifier.fit(images.load(tasks.support[i], size), tasks.support_labels[i])
-            query, labels = images.load(tasks.query[i], size).to(device), tasks.query_labels[i].to(device)
+            query, labels = (
+                images.load(tasks.query[i], size).to(device),
+                tasks.query_labels[i].to(device),
+            )
             with torch.no_grad():
                 right = [classifier(query).argmax(1) == labels]
             for name, attack in chosen.items():
-                right.append(~attack(classifier, query, labels, seed=derive_seed(seed, i, name)).success)
+                right.append(
+                    ~attack(classifier, query, labels, seed=derive_seed(seed, i, name)).success
+                )
             table = torch.stack(right)
             yield torch.cat([table, table.all(0, keepdim=True)]).double().mean(1).tolist()
 
-    clean, *each, worst = map(Accuracy.of, zip(*ranks.share_out(range(episodes), work), strict=True))
+    clean, *each, worst = map(
+        Accuracy.of, zip(*ranks.share_out(range(episodes), work), strict=True)
+    )
     return Robustness(clean, dict(zip(chosen, each, strict=True)), worst)
 
 
@@ -89,5 +100,10 @@ def sweep_eps(
     Accuracy that does not fall to about zero as eps nears one is the mark of masked gradients.
     """
     named = _named(attacks, 0.0, norm)
-    plans = {eps: {name: dataclasses.replace(a, eps=eps) for name, a in named.items()} for eps in radii}
-    return {eps: evaluate_robustness(encoder, data, attacks=plan, **settings) for eps, plan in plans.items()}
+    plans = {
+        eps: {name: dataclasses.replace(a, eps=eps) for name, a in named.items()} for eps in radii
+    }
+    return {
+        eps: evaluate_robustness(encoder, data, attacks=plan, **settings)
+        for eps, plan in plans.items()
+    }

@@ -20,6 +20,9 @@ from rdfml_ext.pool import ModelPool
 
 IMAGES_A_CLASS, MOST_CLASSES, EPISODES, UNTRAINED_NETWORKS = 60, 32, 300, 8
 _LEAST_DEVIATIONS = 3  # By which a trusted model beats the untrained networks.
+_LEAST_SHARE = (
+    0.4  # Of a typical gain. Below a half, since benign models scatter more than poor ones.
+)
 
 
 class Verdict(NamedTuple):
@@ -31,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 def trust_threshold(scores: Sequence[float], untrained: Sequence[float]) -> float:
-    """Halfway from an untrained network's score to a typical trusted model's.
+    """Two fifths of the way from an untrained network's score to a typical trusted model's.
 
     Both ends are measured, so the rule assumes no share of poison and no data set. It starts from
     the best tenth of the pool and admits models until the threshold stops moving. It never falls
@@ -42,14 +45,18 @@ def trust_threshold(scores: Sequence[float], untrained: Sequence[float]) -> floa
     ranked = sorted(scores, reverse=True)
     admitted = max(1, len(ranked) // 10)
     while True:
-        threshold = max(floor, (chance + statistics.median(ranked[:admitted])) / 2)
+        threshold = max(
+            floor, chance + _LEAST_SHARE * (statistics.median(ranked[:admitted]) - chance)
+        )
         above = sum(score > threshold for score in ranked)
         if above <= admitted:
             return threshold
         admitted = above
 
 
-def audit(pool: ModelPool, val: Any, *, seed: int = 0, device: Device | None = None) -> list[Verdict]:
+def audit(
+    pool: ModelPool, val: Any, *, seed: int = 0, device: Device | None = None
+) -> list[Verdict]:
     """Score every model on validation images, and say whether to trust it. The best come first.
 
     Only weights and images are read. A backdoored model whose features are good will pass.
@@ -57,7 +64,9 @@ def audit(pool: ModelPool, val: Any, *, seed: int = 0, device: Device | None = N
     data, device = ImageSet.of(val), resolve_device(device)
     data.require(2, 2, "the validation data")
     rng = generator(seed, "audit")
-    data = data.subset(torch.randperm(len(data.classes), generator=rng)[:MOST_CLASSES].tolist(), IMAGES_A_CLASS)
+    data = data.subset(
+        torch.randperm(len(data.classes), generator=rng)[:MOST_CLASSES].tolist(), IMAGES_A_CLASS
+    )
     smallest, ways = min(map(len, data.members)), min(5, len(data.classes))
     shots = min(5, smallest // 2)
     tasks = sample_episodes(data.members, EPISODES, ways, shots, min(15, smallest - shots), rng)
@@ -81,8 +90,11 @@ def audit(pool: ModelPool, val: Any, *, seed: int = 0, device: Device | None = N
 
     def verdict(index: int) -> Verdict:
         gain, trusted = scores[index] - chance, scores[index] > threshold
-        standing = f"{gain:+.1f} points on an untrained network; trust needs {threshold - chance:+.1f}"
-        reason = f"its features {'suit' if trusted else 'do not suit'} the validation classes: {standing}"
+        standing = (
+            f"{gain:+.1f} points on an untrained network; trust needs {threshold - chance:+.1f}"
+        )
+        suit = "suit" if trusted else "do not suit"
+        reason = f"its features {suit} the validation classes: {standing}"
         return Verdict(index, pool[index].name, scores[index], trusted, reason)
 
     return sorted(map(verdict, range(len(pool))), key=lambda entry: -entry.score)

@@ -29,7 +29,9 @@ def judge(teacher: FrozenTeacher, images: Tensor) -> tuple[Tensor, Tensor]:
     """One teacher's logits, and its BN-statistic loss or the priors that stand in for it."""
     if not teacher.has_bn:
         pixels = images.float()
-        return teacher(images), _PRIOR_WEIGHT * total_variation(pixels) + (pixels - 0.5).square().mean()
+        return teacher(images), _PRIOR_WEIGHT * total_variation(pixels) + (
+            pixels - 0.5
+        ).square().mean()
     with BNStatLoss(teacher) as stats:
         return teacher(images), stats.loss()
 
@@ -64,15 +66,23 @@ class Stacked:
 
     def __init__(self, teachers: Sequence[FrozenTeacher]) -> None:
         self.teachers = teachers
-        blocks = [[m for m in teacher.modules() if isinstance(m, ConvBlock)] for teacher in teachers]
+        blocks = [
+            [m for m in teacher.modules() if isinstance(m, ConvBlock)] for teacher in teachers
+        ]
         self.layers = [
             (
-                {key: torch.cat([b.state_dict()[key] for b in layer]) for key, t in layer[0].state_dict().items() if t.dim()},
+                {
+                    key: torch.cat([b.state_dict()[key] for b in layer])
+                    for key, t in layer[0].state_dict().items()
+                    if t.dim()
+                },
                 layer[0].bn.eps,
             )
             for layer in zip(*blocks, strict=True)
         ]
-        self.heads: list[nn.Module] = [teacher.model.get_submodule("classifier") for teacher in teachers]
+        self.heads: list[nn.Module] = [
+            teacher.model.get_submodule("classifier") for teacher in teachers
+        ]
 
     def __call__(self, images: Tensor) -> tuple[Sequence[Tensor], Tensor]:
         count = len(self.teachers)
@@ -85,5 +95,7 @@ class Stacked:
             x, stats = bn_relu_pool(x, layer["bn.weight"], layer["bn.bias"], running, eps, True)
             gaps = (stats - torch.stack(running)).view(2, count, -1)
             losses.append(torch.linalg.vector_norm(gaps, dim=2))
-        logits = [head(own.flatten(1)) for head, own in zip(self.heads, x.chunk(count, 1), strict=True)]
+        logits = [
+            head(own.flatten(1)) for head, own in zip(self.heads, x.chunk(count, 1), strict=True)
+        ]
         return logits, torch.cat(losses).sum(0)

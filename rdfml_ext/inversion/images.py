@@ -48,16 +48,23 @@ class PyramidImages:
         return _Pyramid(len(labels), size, self.noise, self.weights)
 
 
-class _Pyramid(nn.Module):
-    """Bilinear upsampling is separable: two small matrix products, far faster than `interpolate`."""
+# For the `fast` presets: half the steps, which a higher rate and less momentum make up for.
+QUICK_PYRAMID = PyramidImages(steps=20, lr=0.25, betas=(0.5, 0.99))
 
-    def __init__(self, count: int, size: int, noise: tuple[float, ...], weights: tuple[float, ...]) -> None:
+
+class _Pyramid(nn.Module):
+    """Bilinear upsampling is separable: two matrix products, far faster than `interpolate`."""
+
+    def __init__(
+        self, count: int, size: int, noise: tuple[float, ...], weights: tuple[float, ...]
+    ) -> None:
         super().__init__()
         sides = [-(-size // 2**level) for level in reversed(range(len(weights)))]
         self.weights = weights
         # Grids are (side, images * 3, side): both products are then single matrix multiplications.
         self.grids = nn.ParameterList(
-            torch.randn(side, count * 3, side) * deviation for side, deviation in zip(sides, noise, strict=True)
+            torch.randn(side, count * 3, side) * deviation
+            for side, deviation in zip(sides, noise, strict=True)
         )
         for level in range(1, len(sides)):
             stretch = F.interpolate(torch.eye(sides[level - 1])[None], sides[level], mode="linear")
@@ -69,7 +76,9 @@ class _Pyramid(nn.Module):
             for level in range(1, len(self.grids)):
                 grid, stretch = self.grids[level], self.get_buffer(f"stretch{level}")
                 wide = (total @ stretch).flatten(1)
-                total = torch.addmm(grid.flatten(1), stretch.T, wide, beta=self.weights[level]).view_as(grid)
+                total = torch.addmm(
+                    grid.flatten(1), stretch.T, wide, beta=self.weights[level]
+                ).view_as(grid)
             return total.sigmoid().transpose(0, 1).unflatten(0, (-1, 3))
 
 

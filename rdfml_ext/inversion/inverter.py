@@ -48,11 +48,16 @@ class Inverter:
 
     @torch.enable_grad()
     def step(self) -> None:
-        rows, columns = (t.index_select(0, self.clock)[0] for t in (self.jitter.rows, self.jitter.columns))
+        rows, columns = (
+            t.index_select(0, self.clock)[0] for t in (self.jitter.rows, self.jitter.columns)
+        )
         with autocast(self.targets.device, self.precision):
             images = torch.stack([painter() for painter in self.painters])
             logits, bn_losses = self.critic(Jitter(rows, columns)(images))
-            losses = torch.stack(list(map(F.cross_entropy, logits, self.targets))) + self.bn_weight * bn_losses
+            losses = (
+                torch.stack(list(map(F.cross_entropy, logits, self.targets)))
+                + self.bn_weight * bn_losses
+            )
         self.optimizer.zero_grad()
         losses.sum().backward()
         with torch.no_grad():

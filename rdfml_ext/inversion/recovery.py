@@ -72,10 +72,17 @@ class Recovery:
                 for together in [group] if alike else [[job] for job in group]:
                     yield from self._recover(pool, together, size, device, precision)
 
-        return ranks.share_out([(t, derive_seed(seed, slot)) for slot, t in enumerate(teachers)], work)
+        return ranks.share_out(
+            [(t, derive_seed(seed, slot)) for slot, t in enumerate(teachers)], work
+        )
 
     def prepare(
-        self, pool: ModelPool, jobs: Sequence[tuple[int, int]], size: int, device: torch.device, precision: Precision
+        self,
+        pool: ModelPool,
+        jobs: Sequence[tuple[int, int]],
+        size: int,
+        device: torch.device,
+        precision: Precision,
     ) -> Inverter:
         """The inner loop for (teacher, seed) pairs whose tasks have one shape."""
         teachers = [pool.load(teacher, device) for teacher, _ in jobs]
@@ -88,24 +95,49 @@ class Recovery:
             with seeded(seed, "images"):
                 painters.append(self.images.build(labels, size).to(device))
             targets.append(outputs[labels])
-            jitters.append(Jitter.draw((self.images.steps, 1), size, rng, reach=size // 8, flip=self.flip))
-        jitter = Jitter(torch.stack([j.rows for j in jitters], 1), torch.stack([j.columns for j in jitters], 1))
-        critic = critics.Stacked(teachers) if critics.can_stack(teachers) else critics.one_by_one(teachers)
+            jitters.append(
+                Jitter.draw((self.images.steps, 1), size, rng, reach=size // 8, flip=self.flip)
+            )
+        jitter = Jitter(
+            torch.stack([j.rows for j in jitters], 1), torch.stack([j.columns for j in jitters], 1)
+        )
+        critic = (
+            critics.Stacked(teachers)
+            if critics.can_stack(teachers)
+            else critics.one_by_one(teachers)
+        )
         return Inverter(
-            critic, painters, torch.stack(targets).to(device), jitter.to(device), self.images, self.bn_weight, precision
+            critic,
+            painters,
+            torch.stack(targets).to(device),
+            jitter.to(device),
+            self.images,
+            self.bn_weight,
+            precision,
         )
 
     def _recover(
-        self, pool: ModelPool, jobs: Sequence[tuple[int, int]], size: int, device: torch.device, precision: Precision
+        self,
+        pool: ModelPool,
+        jobs: Sequence[tuple[int, int]],
+        size: int,
+        device: torch.device,
+        precision: Precision,
     ) -> list[RecoveredTask]:
         with torch.inference_mode(False):
             inverter = self.prepare(pool, jobs, size, device, precision)
-            images = to_bytes(inverter.run(self.cuda_graph)).cpu().unflatten(1, (-1, self.per_class))
+            images = (
+                to_bytes(inverter.run(self.cuda_graph)).cpu().unflatten(1, (-1, self.per_class))
+            )
         outputs = inverter.targets[:, :: self.per_class].cpu().contiguous()
         for (teacher, _), loss in zip(jobs, inverter.best_loss, strict=True):
             if not loss.isfinite():
-                raise InputError(f"{pool[teacher].name}: its loss is never finite, so it cannot be inverted")
-        return [RecoveredTask(teacher, outputs[i], images[i]) for i, (teacher, _) in enumerate(jobs)]
+                raise InputError(
+                    f"{pool[teacher].name}: its loss is never finite, so it cannot be inverted"
+                )
+        return [
+            RecoveredTask(teacher, outputs[i], images[i]) for i, (teacher, _) in enumerate(jobs)
+        ]
 
 
 def recover_images(
@@ -124,4 +156,6 @@ def recover_images(
         tasks += recovery(pool, teachers, size, derive_seed(seed, "recover", start), device)
     labels = [f"{task.teacher}:{output}" for task in tasks for output in task.outputs.tolist()]
     images = torch.cat([task.images for task in tasks])
-    return ImageSet(images.flatten(0, 1), [label for label in labels for _ in range(recovery.per_class)])
+    return ImageSet(
+        images.flatten(0, 1), [label for label in labels for _ in range(recovery.per_class)]
+    )

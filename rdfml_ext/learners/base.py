@@ -35,7 +35,13 @@ class Learner(ABC):
         """Fit one task, from (S, 3, H, W) images. The result maps images to logits."""
 
     def meta_logits(
-        self, encoder: nn.Module, support: Tensor, labels: Tensor, query: Tensor, ways: int, mix: Tensor | None = None
+        self,
+        encoder: nn.Module,
+        support: Tensor,
+        labels: Tensor,
+        query: Tensor,
+        ways: int,
+        mix: Tensor | None = None,
     ) -> Tensor:
         """(B, Q, ways) logits for a batch of tasks, differentiable through the adaptation."""
         raise NotImplementedError(f"the {self.name} learner cannot be meta-trained")
@@ -58,7 +64,13 @@ class Head(Learner):
         return lambda images: score(embed(encoder, images)[None])[0]
 
     def meta_logits(
-        self, encoder: nn.Module, support: Tensor, labels: Tensor, query: Tensor, ways: int, mix: Tensor | None = None
+        self,
+        encoder: nn.Module,
+        support: Tensor,
+        labels: Tensor,
+        query: Tensor,
+        ways: int,
+        mix: Tensor | None = None,
     ) -> Tensor:
         features = mix_tasks(embed(encoder, torch.cat([support, query], 1)), mix)
         known, unknown = features.split([support.shape[1], query.shape[1]], 1)

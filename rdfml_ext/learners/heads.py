@@ -20,7 +20,9 @@ class ProtoNet(Head):
     scale: float = 1.0
 
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
-        return lambda query: self.scale * proto_logits(support, labels, query, ways, self.metric, check_labels=False)
+        return lambda query: (
+            self.scale * proto_logits(support, labels, query, ways, self.metric, check_labels=False)
+        )
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,10 @@ class LogisticRegression(Head):
         coordinates = support.new_zeros(*spread.shape, ways, requires_grad=True)
         bias = support.new_zeros(len(support), 1, ways, requires_grad=True)
         optimizer = torch.optim.LBFGS(
-            [coordinates, bias], max_iter=self.iterations, history_size=10, line_search_fn="strong_wolfe"
+            [coordinates, bias],
+            max_iter=self.iterations,
+            history_size=10,
+            line_search_fn="strong_wolfe",
         )
 
         def objective() -> Tensor:
@@ -92,10 +97,15 @@ class Ensemble(Head):
     scale: float = 1.0
 
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
-        voters = [ProtoNet(scale=self.scale).fit(half, labels, ways) for half in support.chunk(2, -1)]
+        voters = [
+            ProtoNet(scale=self.scale).fit(half, labels, ways) for half in support.chunk(2, -1)
+        ]
 
         def score(query: Tensor) -> Tensor:
-            votes = [vote(half).log_softmax(-1) for vote, half in zip(voters, query.chunk(2, -1), strict=True)]
+            votes = [
+                vote(half).log_softmax(-1)
+                for vote, half in zip(voters, query.chunk(2, -1), strict=True)
+            ]
             return torch.stack(votes).logsumexp(0) - math.log(2)
 
         return score

@@ -32,7 +32,9 @@ class _Adapted:
     def descend(self, images: Tensor, labels: Tensor, lr: float, second_order: bool) -> None:
         loss = F.cross_entropy(self(images), labels)
         tensors = [*self.weights.values(), *self.head]
-        grads = torch.autograd.grad(loss, tensors, create_graph=second_order, materialize_grads=True)
+        grads = torch.autograd.grad(
+            loss, tensors, create_graph=second_order, materialize_grads=True
+        )
         *weights, weight, bias = (t.add(g, alpha=-lr) for t, g in zip(tensors, grads, strict=True))
         self.weights, self.head = dict(zip(self.weights, weights, strict=True)), [weight, bias]
 
@@ -45,8 +47,8 @@ class _Adapted:
 class Maml(Learner):
     """Gradient descent on the whole encoder and a linear head.
 
-    The inner steps use BatchNorm's running statistics, as predictions do. Mixing tasks mixes their
-    images, since there is no one embedding to mix.
+    Outside meta-training, the inner steps use BatchNorm's running statistics, as predictions do.
+    Mixing tasks mixes their images, since there is no one embedding to mix.
     """
 
     name = "maml"
@@ -65,15 +67,24 @@ class Maml(Learner):
         return adapted
 
     def meta_logits(
-        self, encoder: nn.Module, support: Tensor, labels: Tensor, query: Tensor, ways: int, mix: Tensor | None = None
+        self,
+        encoder: nn.Module,
+        support: Tensor,
+        labels: Tensor,
+        query: Tensor,
+        ways: int,
+        mix: Tensor | None = None,
     ) -> Tensor:
-        weights: dict[str, Tensor] = {n: p for n, p in encoder.named_parameters() if p.requires_grad}
+        weights: dict[str, Tensor] = {
+            n: p for n, p in encoder.named_parameters() if p.requires_grad
+        }
         logits = []
-        for known, own, unknown in zip(mix_tasks(support, mix), labels, mix_tasks(query, mix), strict=True):
+        for known, own, unknown in zip(
+            mix_tasks(support, mix), labels, mix_tasks(query, mix), strict=True
+        ):
             adapted = _Adapted(encoder, weights, ways)
-            with eval_mode(encoder):
-                for _ in range(self.train_steps):
-                    adapted.descend(known, own, self.inner_lr, not self.first_order)
+            for _ in range(self.train_steps):
+                adapted.descend(known, own, self.inner_lr, not self.first_order)
             logits.append(adapted(unknown).float())
         return torch.stack(logits)
 

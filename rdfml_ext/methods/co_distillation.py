@@ -1,4 +1,4 @@
-"""The three rules that tie RESISTANCE's learners together. See docs/methods.md for their sources."""
+"""The three rules that tie RESISTANCE's learners together. See docs/methods.md."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,9 @@ def _float_state(module: nn.Module) -> Iterator[Tensor]:
     return (tensor for tensor in module.state_dict().values() if tensor.is_floating_point())
 
 
-def co_distil(unified: nn.Module, similarity: nn.Module, concept: nn.Module, beta: float, gamma: float) -> None:
+def co_distil(
+    unified: nn.Module, similarity: nn.Module, concept: nn.Module, beta: float, gamma: float
+) -> None:
     """u <- beta u + (1 - beta)(gamma s + (1 - gamma) c), on weights and running statistics."""
     for u, s, c in zip(*map(_float_state, (unified, similarity, concept)), strict=True):
         u.lerp_(c.lerp(s, gamma), 1 - beta)
@@ -35,7 +37,14 @@ class GlobalPerturbations:
     def __init__(self, classes: int, size: int, device: torch.device) -> None:
         self.deltas = torch.zeros(classes, 3, size, size, device=device)
 
-    def advance(self, encoders: Sequence[nn.Module], images: Tensor, classes: Tensor, step_size: float, eps: float) -> None:
+    def advance(
+        self,
+        encoders: Sequence[nn.Module],
+        images: Tensor,
+        classes: Tensor,
+        step_size: float,
+        eps: float,
+    ) -> None:
         """One signed step that pushes images from their clean class mean under every encoder.
 
         Args:
@@ -47,12 +56,21 @@ class GlobalPerturbations:
         for encoder in encoders:
             with frozen(encoder):
                 with torch.no_grad():
-                    means = encoder(images.flatten(0, 1)).float().unflatten(0, images.shape[:2]).mean(1, True)
+                    means = (
+                        encoder(images.flatten(0, 1))
+                        .float()
+                        .unflatten(0, images.shape[:2])
+                        .mean(1, True)
+                    )
                 moved = encoder((images + delta[:, None]).clamp(0, 1).flatten(0, 1))
                 moved = moved.float().unflatten(0, images.shape[:2])
-                grad += torch.autograd.grad(F.mse_loss(moved, means.expand_as(moved), reduction="sum"), delta)[0]
+                grad += torch.autograd.grad(
+                    F.mse_loss(moved, means.expand_as(moved), reduction="sum"), delta
+                )[0]
         origin = torch.zeros_like(grad)
-        stepped = pgd_step(delta.detach(), origin, grad, step_size=step_size, eps=eps, bounds=(-1.0, 1.0))
+        stepped = pgd_step(
+            delta.detach(), origin, grad, step_size=step_size, eps=eps, bounds=(-1.0, 1.0)
+        )
         for rank_classes, rank_deltas in ranks.gather((classes.cpu(), stepped.cpu())):
             self.deltas[rank_classes] = rank_deltas.to(self.deltas)
 

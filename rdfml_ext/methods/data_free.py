@@ -16,7 +16,13 @@ C = TypeVar("C", bound=Config)
 
 class DataFreeMethod(Method[C]):
     def __init__(
-        self, pool: ModelPool, config: C | str, val: Any, select: Selector | str, seed: int, device: Device | None
+        self,
+        pool: ModelPool,
+        config: C | str,
+        val: Any,
+        select: Selector | str,
+        seed: int,
+        device: Device | None,
     ) -> None:
         super().__init__(config, val, seed, device)
         if not isinstance(pool, ModelPool):
@@ -26,18 +32,30 @@ class DataFreeMethod(Method[C]):
         if self.val is None and (select == "rosy" or getattr(select, "learns", False)):
             raise InputError("ROSY needs validation data")
         if isinstance(select, str):
-            select = Rosy.screened(pool, self.val, device=self.device) if select == "rosy" else Uniform(len(pool))
+            select = (
+                Rosy.screened(pool, self.val, device=self.device)
+                if select == "rosy"
+                else Uniform(len(pool))
+            )
         if len(select) != len(pool):
-            raise InputError(f"the selector is for {len(select)} teachers, but the pool has {len(pool)}")
+            raise InputError(
+                f"the selector is for {len(select)} teachers, but the pool has {len(pool)}"
+            )
         self.pool, self.selector = pool, select
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "pool": self.pool.describe(), "selector": self.selector.describe()}
+        return {
+            **super().describe(),
+            "pool": self.pool.describe(),
+            "selector": self.selector.describe(),
+        }
 
     def summary(self) -> dict[str, Any]:
         if not self.selector.learns:
             return {}
-        return {"teacher_probabilities": [round(p, 6) for p in self.selector.probabilities.tolist()]}
+        return {
+            "teacher_probabilities": [round(p, 6) for p in self.selector.probabilities.tolist()]
+        }
 
     def _select(self, count: int) -> list[int]:
         return self.selector.select(count, self._rng("select", per_rank=False))

@@ -16,7 +16,8 @@ from rdfml_ext._support.seeds import generator
 from rdfml_ext.attacks.base import check_eps
 from rdfml_ext.attacks.steps import random_start_fgsm
 from rdfml_ext.data.images import to_bytes, to_floats
-from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery
+from rdfml_ext.inversion import GeneratorImages, Recovery
+from rdfml_ext.inversion.images import QUICK_PYRAMID
 from rdfml_ext.learners import ProtoNet
 from rdfml_ext.methods.data_free import DataFreeMethod
 from rdfml_ext.methods.feature_space import FeatureSpace, Response
@@ -37,7 +38,7 @@ class DistillationConfig(Config):
     """The defaults are the `fast` preset. `steps` counts the student's steps, after recovery.
 
     Attributes:
-        least_tasks: One task is recovered for each teacher that can be picked, but at least this many.
+        least_tasks: One task is recovered for each eligible teacher, but at least this many.
         tasks_a_step, memory_tasks: How many are recovered at once, and how many are kept.
         labellers: At most this many teachers, the likeliest, respond to images.
         anchors: The images on which the principal components of their responses are found.
@@ -58,9 +59,7 @@ class DistillationConfig(Config):
         default_factory=lambda: EncoderSpec(width=(32, 32, 48, 32), projection=64, normalize=True)
     )
     optimisation: Optimisation = field(default_factory=Optimisation)
-    recovery: Recovery = field(
-        default_factory=lambda: Recovery(PyramidImages(steps=20, lr=0.25, betas=(0.5, 0.99)))
-    )
+    recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID))
     least_tasks: int = 100
     tasks_a_step: int = 4
     memory_tasks: int = 1000
@@ -110,7 +109,11 @@ class _Lessons:
         return vars(self).copy()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.images, self.targets, self.labellers = state["images"], state["targets"], state["labellers"]
+        self.images, self.targets, self.labellers = (
+            state["images"],
+            state["targets"],
+            state["labellers"],
+        )
 
 
 class PoolDistillation(DataFreeMethod[DistillationConfig]):
@@ -123,7 +126,14 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
     name = "distill"
     presets: ClassVar[Mapping[str, DistillationConfig]] = {
         "fast": _FAST,
-        "paper": _FAST.replace(steps=60_000, batch=256, least_tasks=400, rounds=200, labellers_a_round=100, recovery=Recovery(GeneratorImages())),
+        "paper": _FAST.replace(
+            steps=60_000,
+            batch=256,
+            least_tasks=400,
+            rounds=200,
+            labellers_a_round=100,
+            recovery=Recovery(GeneratorImages()),
+        ),
     }
 
     @classmethod
@@ -174,7 +184,9 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
         if into_round == 0 and round_number < config.rounds:
             self._label_fresh_images()
         rng = self._rng("batch")
-        images, targets = (t.to(self.device) for t in self.lessons.draw(ranks.my_share(config.batch), rng))
+        images, targets = (
+            t.to(self.device) for t in self.lessons.draw(ranks.my_share(config.batch), rng)
+        )
         images = self._view(images, rng)
         with self._autocast():
             outputs = self.encoder.project(images).float()
@@ -196,7 +208,10 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
         model = self.pool.load(teacher, self.device)
         rng = generator(self.seed, "view", self.steps_done, teacher)
         with self._autocast():
-            parts = [model.features_and_logits(self._view(part, rng)) for part in images.split(_TEACHER_BATCH)]
+            parts = [
+                model.features_and_logits(self._view(part, rng))
+                for part in images.split(_TEACHER_BATCH)
+            ]
         features, logits = (torch.cat(column).float() for column in zip(*parts, strict=True))
         return features, (logits / self.config.temperature).softmax(1)
 
@@ -227,18 +242,29 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
         """The mean squared change of the outputs under a one-step attack."""
         with batch_statistics(self.encoder):
             adversarial = random_start_fgsm(
-                lambda x: F.mse_loss(self.encoder.project(x).float(), outputs.detach()), images, self.config.eps, rng
+                lambda x: F.mse_loss(self.encoder.project(x).float(), outputs.detach()),
+                images,
+                self.config.eps,
+                rng,
             )
         return F.mse_loss(self.encoder.project(adversarial).float(), outputs)
 
     def validate(self) -> dict[str, float]:
         scores = super().validate()
         if self.config.robust_weight > 0 and self.val is not None:
-            scores["val_robust"] = robust_accuracy(self.encoder, self.val, self.config.eps, single_step=True)
+            scores["val_robust"] = robust_accuracy(
+                self.encoder, self.val, self.config.eps, single_step=True
+            )
         return scores
 
     def _parts(self) -> Mapping[str, Stateful]:
-        return {"update": self.update, "memory": self.memory, "space": self.space, "lessons": self.lessons, "selector": self.selector}
+        return {
+            "update": self.update,
+            "memory": self.memory,
+            "space": self.space,
+            "lessons": self.lessons,
+            "selector": self.selector,
+        }
 
     def sample_images(self) -> Tensor | None:
         return self.memory.sample()

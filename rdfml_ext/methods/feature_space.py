@@ -19,9 +19,12 @@ Response = Sequence[Tensor]
 
 
 def _standardise(blocks: Response, shares: Sequence[float]) -> tuple[Tensor, Tensor, Tensor]:
-    """Side by side, centred, and with each block's share as its total variance, whatever its width."""
+    """Side by side, centred, and with each block's share as its total variance."""
     variances = [block.var(0, correction=0).sum().clamp_min(1e-12) for block in blocks]
-    scales = [(share / v).sqrt().expand(b.shape[1]) for b, v, share in zip(blocks, variances, shares, strict=True)]
+    scales = [
+        (share / v).sqrt().expand(b.shape[1])
+        for b, v, share in zip(blocks, variances, shares, strict=True)
+    ]
     joined, scale = torch.cat(list(blocks), 1), torch.cat(scales)
     mean = joined.mean(0)
     return (joined - mean) * scale, mean, scale
@@ -44,14 +47,18 @@ class FeatureSpace:
         return list(self.decoders)
 
     @torch.no_grad()
-    def fit(self, teachers: Sequence[int], respond: Callable[[int], Response], shares: Sequence[float]) -> None:
+    def fit(
+        self, teachers: Sequence[int], respond: Callable[[int], Response], shares: Sequence[float]
+    ) -> None:
         """Two passes over the teachers' responses to one set of images, holding one at a time."""
         gram = torch.zeros((), device=self.device)
         for teacher in teachers[ranks.rank() % len(teachers) :: ranks.world_size()]:
             standard = _standardise(respond(teacher), shares)[0]
             gram = torch.addmm(gram, standard, standard.T)
         ranks.average([gram])
-        variances, components = torch.linalg.eigh((gram / gram.diagonal().mean().clamp_min(1e-12)).double())
+        variances, components = torch.linalg.eigh(
+            (gram / gram.diagonal().mean().clamp_min(1e-12)).double()
+        )
         variances, components = variances.flip(0)[: self.dim], components.flip(1)[:, : self.dim]
         spread = variances.clamp_min(variances[0] * 1e-8 + 1e-30).sqrt()
         stretch = spread**self.whitening

@@ -162,7 +162,9 @@ class Dro(_Fusion[DroConfig]):
     def _prepare(self) -> None:
         with seeded(self.seed, "hyper-network"):
             self.network = _HyperNetwork(len(self.pool), len(self._weights_of(0)), self.config)
-        self.update = Updater(self.network.to(self.device), self.config.optimisation, self.config.steps)
+        self.update = Updater(
+            self.network.to(self.device), self.config.optimisation, self.config.steps
+        )
 
     def _step(self) -> dict[str, float]:
         config, network = self.config, self.network
@@ -176,12 +178,17 @@ class Dro(_Fusion[DroConfig]):
 
         offsets = torch.zeros_like(embeddings, requires_grad=True)
         for _ in range(config.ascent_steps):
-            gain = errors(embeddings.detach() + offsets).sum() - config.penalty * offsets.square().sum()
+            gain = (
+                errors(embeddings.detach() + offsets).sum()
+                - config.penalty * offsets.square().sum()
+            )
             offsets = offsets + config.ascent_lr * torch.autograd.grad(gain, offsets)[0]
         loss = (errors(embeddings) + errors(embeddings + offsets.detach())).mean()
         value = self.update(loss, self.steps_done)
         with torch.no_grad():
-            self._adopt(network.to_weights(self.selector.probabilities.to(weights) @ network.embeddings))
+            self._adopt(
+                network.to_weights(self.selector.probabilities.to(weights) @ network.embeddings)
+            )
         return {"loss": value}
 
     def _parts(self) -> Mapping[str, Stateful]:

@@ -47,13 +47,19 @@ class MemoryBank:
         members = [torch.arange(size * len(batches)) for batches in self._classes]
         ways = min(ways, len(members))
         drawn = sample_episodes(members, count, ways, per_class, 0, rng)
-        picks = zip(drawn.classes.flatten().tolist(), drawn.support.view(-1, per_class).tolist(), strict=True)
+        picks = zip(
+            drawn.classes.flatten().tolist(),
+            drawn.support.view(-1, per_class).tolist(),
+            strict=True,
+        )
         images = [self._classes[c][i // size][i % size] for c, indices in picks for i in indices]
         return to_floats(torch.stack(images)).unflatten(0, (count, ways, per_class))
 
     def whole(self, count: int, per_class: int, rng: torch.Generator) -> Tensor:
         """The same shape, but each task is one stored task."""
-        tasks = [self.tasks[i].images for i in torch.randint(len(self.tasks), (count,), generator=rng)]
+        tasks = [
+            self.tasks[i].images for i in torch.randint(len(self.tasks), (count,), generator=rng)
+        ]
         ways = min(map(len, tasks))
         order = torch.randperm(tasks[0].shape[1], generator=rng)[:per_class]
         return to_floats(torch.stack([images[:ways, order] for images in tasks]))

@@ -33,22 +33,24 @@ class PurerConfig(Config):
     Attributes:
         teachers: How many have images at a time.
         image_lr: Adam's rate, in pixel units; the published 0.01 is in normalised ones.
-        curriculum_from, patience, hardness: From that step on, after `patience` steps without a gain
-            in training accuracy, the images also ascend `hardness` times an episode's loss.
+        curriculum_from, patience, hardness: From that step on, after `patience` steps without a
+            gain in training accuracy, the images also ascend `hardness` times an episode's loss.
         reseat_every: Under a selector that learns, one teacher is replaced this often.
     """
 
     steps: int = 400
     validate_every: int = 50
     learner: Learner = field(default_factory=lambda: ProtoNet(scale=0.1))
-    optimisation: Optimisation = field(default_factory=lambda: Optimisation("adam", 1e-3, warm_up=None))
+    optimisation: Optimisation = field(
+        default_factory=lambda: Optimisation("adam", 1e-3, warm_up=None)
+    )
     teachers: int = 13
     episodes: int = 4
     ways: int = 5
     shots: int = 2
     queries: int = 4
-    image_lr: float = 0.02
-    bn_weight: float = 0.01
+    image_lr: float = 0.05
+    bn_weight: float = 0.1
     tv_weight: float = 1e-4
     l2_weight: float = 1e-5
     curriculum_from: int = 100
@@ -80,7 +82,7 @@ class _Seats:
         self.optimizer.state.pop(images, None)
 
     def by_class(self) -> Tensor:
-        """(classes, per_class, 3, H, W). A teacher with a small head fills only part of its seat."""
+        """(classes, per_class, 3, H, W). A small head fills only part of its seat."""
         return torch.cat([x[: len(own)] for x, own in zip(self.images, self.outputs, strict=True)])
 
     @torch.no_grad()
@@ -117,6 +119,7 @@ class Purer(DataFreeMethod[PurerConfig]):
             shots=5,
             queries=15,
             image_lr=0.0025,
+            bn_weight=0.01,
             curriculum_from=4000,
             reseat_every=500,
         ),
@@ -128,7 +131,11 @@ class Purer(DataFreeMethod[PurerConfig]):
         check_choice("preset", name, cls.presets)
         check_choice("learner", learner, ("protonet", "anil"))
         config = cls.presets[name]
-        return config.replace(learner=Anil(inner_lr=0.1 if name == "fast" else 0.01)) if learner == "anil" else config
+        return (
+            config.replace(learner=Anil(inner_lr=0.1 if name == "fast" else 0.01))
+            if learner == "anil"
+            else config
+        )
 
     def __init__(
         self,
@@ -153,7 +160,9 @@ class Purer(DataFreeMethod[PurerConfig]):
     def _seat(self, seat: int, teacher: int) -> None:
         model = self.pool.load(teacher, self.device)
         warn_once_without_bn([model])
-        self.seats.assign(seat, teacher, model.num_classes, generator(self.seed, "seat", seat, self.steps_done))
+        self.seats.assign(
+            seat, teacher, model.num_classes, generator(self.seed, "seat", seat, self.steps_done)
+        )
 
     def _step(self) -> dict[str, float]:
         config, step, seats = self.config, self.steps_done, self.seats
@@ -164,7 +173,9 @@ class Purer(DataFreeMethod[PurerConfig]):
                 (-config.hardness * self._episodes(seats.by_class(), 1, "harder")[0]).backward()
         seats.descend()
 
-        loss, accuracy = self._episodes(seats.by_class().detach(), ranks.my_share(config.episodes), "learn")
+        loss, accuracy = self._episodes(
+            seats.by_class().detach(), ranks.my_share(config.episodes), "learn"
+        )
         ranks.average([accuracy])
         self.plateau.observe(float(accuracy))
         metrics = {"loss": self.update(loss, step), "train_accuracy": 100 * float(accuracy)}
@@ -177,14 +188,22 @@ class Purer(DataFreeMethod[PurerConfig]):
         config, outputs = self.config, self.seats.outputs[seat]
         images = self.seats.images[seat][: len(outputs)]
         labels = torch.tensor(outputs, device=self.device).repeat_interleave(images.shape[1])
-        shift = torch.randint(-2, 3, (2,), generator=generator(self.seed, "roll", seat, self.steps_done))
+        shift = torch.randint(
+            -2, 3, (2,), generator=generator(self.seed, "roll", seat, self.steps_done)
+        )
         images, teacher = images.flatten(0, 1), self.seats.teachers[seat]
         with self._autocast():
-            logits, bn_loss = judge(self.pool.load(teacher, self.device), images.roll(shift.tolist(), (2, 3)))
-        priors = config.tv_weight * total_variation(images) + config.l2_weight * (images - 0.5).norm()
+            logits, bn_loss = judge(
+                self.pool.load(teacher, self.device), images.roll(shift.tolist(), (2, 3))
+            )
+        priors = (
+            config.tv_weight * total_variation(images) + config.l2_weight * (images - 0.5).norm()
+        )
         loss = F.cross_entropy(logits.float(), labels) + config.bn_weight * bn_loss + priors
         if not loss.isfinite():
-            raise InputError(f"{self.pool[teacher].name}: its loss is not finite, so it cannot be inverted")
+            raise InputError(
+                f"{self.pool[teacher].name}: its loss is not finite, so it cannot be inverted"
+            )
         return loss
 
     def _episodes(self, images: Tensor, count: int, purpose: str) -> tuple[Tensor, Tensor]:
@@ -195,11 +214,18 @@ class Purer(DataFreeMethod[PurerConfig]):
         drawn = sample_episodes(members, count, ways, per_class, 0, self._rng(purpose))
         tasks = images.flatten(0, 1)[drawn.support.view(count, ways, per_class)]
         with self._autocast():
-            logits, labels = query_logits(self.config.learner, self.encoder, tasks, self.config.shots)
+            logits, labels = query_logits(
+                self.config.learner, self.encoder, tasks, self.config.shots
+            )
         return F.cross_entropy(logits, labels), (logits.argmax(1) == labels).float().mean()
 
     def _parts(self) -> Mapping[str, Stateful]:
-        return {"update": self.update, "seats": self.seats, "plateau": self.plateau, "selector": self.selector}
+        return {
+            "update": self.update,
+            "seats": self.seats,
+            "plateau": self.plateau,
+            "selector": self.selector,
+        }
 
     def sample_images(self) -> Tensor | None:
         return self.seats.by_class().detach()[:15]

@@ -71,19 +71,29 @@ class Resistance(Method[ResistanceConfig]):
         elif self._unify.endswith("ensemble"):
             vote = Ensemble if self._unify == "prediction-ensemble" else ProtoNet
             self.encoder = self._new_encoder(vote(scale=config.logit_scale), student, branches=2)
-            for branch, own in zip(self.encoder.backbone.children(), self.encoders.values(), strict=True):
+            for branch, own in zip(
+                self.encoder.backbone.children(), self.encoders.values(), strict=True
+            ):
                 own.backbone = branch
         with seeded(seed, "concept head"):
-            self.concept_head = nn.Linear(self.encoders[names[0]].dim, len(self.train.classes)).to(self.device)
+            self.concept_head = nn.Linear(self.encoders[names[0]].dim, len(self.train.classes)).to(
+                self.device
+            )
         trained: dict[str, nn.Module] = dict(self.encoders)
         if "concept" in trained:
             trained["concept"] = nn.Sequential(trained["concept"], self.concept_head)
-        self.updates = {name: Updater(m, config.optimisation, config.steps) for name, m in trained.items()}
+        self.updates = {
+            name: Updater(m, config.optimisation, config.steps) for name, m in trained.items()
+        }
         if self._unify == "feature-distillation":
-            self.updates["unified"] = Updater(self.encoder, config.optimisation, self.total_steps - config.steps)
+            self.updates["unified"] = Updater(
+                self.encoder, config.optimisation, self.total_steps - config.steps
+            )
         self.perturbations: GlobalPerturbations | None = None
         if config.global_perturbation and config.attack == "pgd":
-            self.perturbations = GlobalPerturbations(len(self.train.classes), self.encoder.input_size, self.device)
+            self.perturbations = GlobalPerturbations(
+                len(self.train.classes), self.encoder.input_size, self.device
+            )
 
     @property
     def total_steps(self) -> int:
@@ -99,12 +109,29 @@ class Resistance(Method[ResistanceConfig]):
         kl = torch.stack([robust.detach() for _, robust in terms.values()])
         ranks.average([kl])
         metrics = {}
-        for (name, (natural, robust)), own, other in zip(terms.items(), kl.tolist(), kl.flip(0).tolist(), strict=True):
-            factor = harmonise(own, other, config.tau) if config.harmonise and self._unify == "co-distillation" else 1.0
-            metrics[f"{name}_loss"] = self.updates[name](natural + config.robust_weight * robust, step, factor)
+        for (name, (natural, robust)), own, other in zip(
+            terms.items(), kl.tolist(), kl.flip(0).tolist(), strict=True
+        ):
+            factor = (
+                harmonise(own, other, config.tau)
+                if config.harmonise and self._unify == "co-distillation"
+                else 1.0
+            )
+            metrics[f"{name}_loss"] = self.updates[name](
+                natural + config.robust_weight * robust, step, factor
+            )
         if self._unify == "co-distillation":
-            co_distil(self.encoder, self.encoders["similarity"], self.encoders["concept"], config.beta, config.gamma)
-            due = step >= config.redistribute_from * config.steps and (step + 1) % config.redistribute_every == 0
+            co_distil(
+                self.encoder,
+                self.encoders["similarity"],
+                self.encoders["concept"],
+                config.beta,
+                config.gamma,
+            )
+            due = (
+                step >= config.redistribute_from * config.steps
+                and (step + 1) % config.redistribute_every == 0
+            )
             if config.redistribute and due:
                 for encoder in self.encoders.values():
                     encoder.load_state_dict(self.encoder.state_dict())
@@ -114,14 +141,20 @@ class Resistance(Method[ResistanceConfig]):
         config, rng = self.config, self._rng("episode")
         ways = min(config.ways, len(self.train.classes))
         drawn = sample_episodes(self.train.members, 1, ways, config.shots + config.queries, 0, rng)
-        images = self.train.load(drawn.support.view(ways, -1), self.encoder.input_size).to(self.device)
+        images = self.train.load(drawn.support.view(ways, -1), self.encoder.input_size).to(
+            self.device
+        )
         images, classes = shift_and_flip(images, rng, config.flip), drawn.classes[0].to(self.device)
         if self.perturbations is None or self.steps_done >= config.steps:
             return _Episode(classes, images, None)
         unified = [self.encoder] if self._unify == "co-distillation" else []
         with self._autocast():
             self.perturbations.advance(
-                [*self.encoders.values(), *unified], images[:, config.shots :], classes, config.step_size, config.eps
+                [*self.encoders.values(), *unified],
+                images[:, config.shots :],
+                classes,
+                config.step_size,
+                config.eps,
             )
         return _Episode(classes, images, images + self.perturbations.deltas[classes, None])
 
@@ -139,10 +172,15 @@ class Resistance(Method[ResistanceConfig]):
             embedded = encoder(episode.images.flatten(0, 1)).unflatten(0, (ways, per_class))
             support, features = embedded[:, :shots].flatten(0, 1), embedded[:, shots:].flatten(0, 1)
             local = torch.arange(ways, device=self.device)
-            known, labels = local.repeat_interleave(shots), local.repeat_interleave(per_class - shots)
+            known, labels = (
+                local.repeat_interleave(shots),
+                local.repeat_interleave(per_class - shots),
+            )
 
             def classify(query: Tensor) -> Tensor:
-                return self.config.logit_scale * proto_logits(support, known, query, ways, check_labels=False)
+                return self.config.logit_scale * proto_logits(
+                    support, known, query, ways, check_labels=False
+                )
 
         logits = classify(features)
         if self.config.attack == "none":
@@ -156,15 +194,32 @@ class Resistance(Method[ResistanceConfig]):
         with batch_statistics(encoder):
             start = None if episode.start is None else episode.start[:, first:].flatten(0, 1)
             adversarial = self._attack(objective, clean, start, self._rng(name))
-        return F.cross_entropy(logits, labels), kl_divergence(logits, classify(encoder(adversarial)))
+        return F.cross_entropy(logits, labels), kl_divergence(
+            logits, classify(encoder(adversarial))
+        )
 
-    def _attack(self, objective: Callable[[Tensor], Tensor], clean: Tensor, start: Tensor | None, rng: torch.Generator) -> Tensor:
+    def _attack(
+        self,
+        objective: Callable[[Tensor], Tensor],
+        clean: Tensor,
+        start: Tensor | None,
+        rng: torch.Generator,
+    ) -> Tensor:
         config = self.config
         if config.attack != "pgd":
-            return (n_fgsm if config.attack == "n-fgsm" else random_start_fgsm)(objective, clean, config.eps, rng)
+            return (n_fgsm if config.attack == "n-fgsm" else random_start_fgsm)(
+                objective, clean, config.eps, rng
+            )
         if start is None:
             start = clean + random_offset(clean, config.eps, "linf", rng)
-        return ascend(objective, start, clean, steps=config.attack_steps, step_size=config.step_size, eps=config.eps)
+        return ascend(
+            objective,
+            start,
+            clean,
+            steps=config.attack_steps,
+            step_size=config.step_size,
+            eps=config.eps,
+        )
 
     def _distil_features(self, episode: _Episode) -> float:
         """The supplement's equation 14, with `gamma` on the similarity learner."""

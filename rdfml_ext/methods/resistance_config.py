@@ -41,14 +41,16 @@ class ResistanceConfig(Config):
     logit_scale: float = 0.03
     flip: bool = True
     learners: Literal["both", "similarity", "concept"] = "both"
-    unify: Literal["co-distillation", "prediction-ensemble", "feature-ensemble", "feature-distillation"] = "co-distillation"
-    attack: Literal["pgd", "rs-fgsm", "n-fgsm", "none"] = "rs-fgsm"
+    unify: Literal[
+        "co-distillation", "prediction-ensemble", "feature-ensemble", "feature-distillation"
+    ] = "co-distillation"
+    attack: Literal["pgd", "rs-fgsm", "n-fgsm", "none"] = "n-fgsm"
     attack_loss: Literal["kl", "cross-entropy"] = "kl"
     eps: float = 8 / 255
     attack_steps: int = 7
     step_size: float = 2 / 255
     global_perturbation: bool = True
-    robust_weight: float = 6.0
+    robust_weight: float = 5.0
     beta: float = 0.5
     gamma: float = 0.5
     redistribute: bool = True

@@ -19,11 +19,14 @@ def robust_accuracy(encoder: nn.Module, data: ImageSet, eps: float, single_step:
     attacks = {"pgd": PGD(eps, steps=10)}
     if single_step:
         attacks["fgsm"] = PGD(eps, steps=1, step_size=eps, random_start=False)
-    scores = evaluate_robustness(encoder, data, attacks=attacks, episodes=_EPISODES, **task_shape(data)).attacked
+    scores = evaluate_robustness(
+        encoder, data, attacks=attacks, episodes=_EPISODES, **task_shape(data)
+    ).attacked
     if single_step and scores["fgsm"].mean - scores["pgd"].mean > _OVERFIT_GAP:
         warnings.warn(
-            f"catastrophic overfitting: {scores['fgsm'].mean:.0f}% of images withstand one attack step, but only "
-            f"{scores['pgd'].mean:.0f}% withstand ten. Use the best checkpoint, or a multi-step attack",
+            f"catastrophic overfitting: {scores['fgsm'].mean:.0f}% of images withstand one attack "
+            f"step, but only {scores['pgd'].mean:.0f}% withstand ten. Use the best checkpoint, or "
+            "a multi-step attack",
             stacklevel=2,
         )
     return scores["pgd"].mean

@@ -93,7 +93,9 @@ class Rosy(Selector):
         self._optimizer = torch.optim.Adam([self.weights], lr)
 
     @classmethod
-    def screened(cls, pool: ModelPool, val: Any, *, lr: float = 0.01, device: Device | None = None) -> Self:
+    def screened(
+        cls, pool: ModelPool, val: Any, *, lr: float = 0.01, device: Device | None = None
+    ) -> Self:
         """Start from an audit: rejected teachers are never picked, and better ones more often.
 
         The audit says far more than the rewards can, so the rate is lower, and picks follow the
@@ -102,12 +104,17 @@ class Rosy(Selector):
         verdicts = audit(pool, val, device=device)
         scores = [verdict.score for verdict in verdicts if verdict.trusted]
         if not scores:
-            raise InputError(f"screening trusts no model; the best is {verdicts[0].model}, and {verdicts[0].reason}")
+            raise InputError(
+                f"screening trusts no model; the best is {verdicts[0].model}, "
+                f"and {verdicts[0].reason}"
+            )
         selector = cls(len(pool), lr=lr)
         selector._screened = True
         for verdict in verdicts:
             selector.trusted[verdict.index] = verdict.trusted
-            selector.weights.data[verdict.index] = _WEIGHT_A_POINT * (verdict.score - statistics.mean(scores))
+            selector.weights.data[verdict.index] = _WEIGHT_A_POINT * (
+                verdict.score - statistics.mean(scores)
+            )
         return selector
 
     @property
@@ -128,7 +135,12 @@ class Rosy(Selector):
         self.baseline = self._momentum * baseline + (1 - self._momentum) * reward
 
     def describe(self) -> dict[str, Any]:
-        return {"name": "Rosy", "screened": self._screened, "lr": self._lr, "momentum": self._momentum}
+        return {
+            "name": "Rosy",
+            "screened": self._screened,
+            "lr": self._lr,
+            "momentum": self._momentum,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         own = {"weights": self.weights.detach(), "trusted": self.trusted, "baseline": self.baseline}

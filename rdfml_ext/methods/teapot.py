@@ -13,7 +13,8 @@ from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device
 from rdfml_ext._support.errors import InputError, check_choice, check_range
 from rdfml_ext.data.images import to_floats
-from rdfml_ext.inversion import GeneratorImages, PyramidImages, RecoveredTask, Recovery
+from rdfml_ext.inversion import GeneratorImages, RecoveredTask, Recovery
+from rdfml_ext.inversion.images import QUICK_PYRAMID
 from rdfml_ext.learners import Anil, Learner, Maml, ProtoNet
 from rdfml_ext.methods.data_free import DataFreeMethod
 from rdfml_ext.methods.episodic import kl_divergence, query_logits
@@ -46,11 +47,11 @@ class TeapotConfig(Config):
         teacher_guided: Learn new tasks from the teacher's predictions; otherwise from hard labels.
     """
 
-    steps: int = 2000
+    steps: int = 3000
     encoder: EncoderSpec = field(default_factory=lambda: EncoderSpec(normalize=True))
-    learner: Learner = field(default_factory=lambda: ProtoNet(scale=5.0))
+    learner: Learner = field(default_factory=lambda: ProtoNet(scale=20.0))
     optimisation: Optimisation = field(default_factory=Optimisation)
-    recovery: Recovery = field(default_factory=lambda: Recovery(PyramidImages(steps=30)))
+    recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID))
     teachers_a_step: int = 4
     opening_tasks: int = 100
     opening_every: int = 8
@@ -62,7 +63,7 @@ class TeapotConfig(Config):
     ways: int = 12
     shots: int = 2
     queries: int = 2
-    mix: float = 0.5
+    mix: float = 0.0
     fade: float = 0.8
     interpolate: bool = True
     teacher_guided: bool = True
@@ -72,7 +73,8 @@ class TeapotConfig(Config):
         check_range("ways", self.ways, 2)
         if self.shots + self.queries > self.recovery.per_class:
             raise InputError(
-                f"shots + queries is {self.shots + self.queries}, but recovery.per_class is only {self.recovery.per_class}"
+                f"shots + queries is {self.shots + self.queries}, "
+                f"but recovery.per_class is only {self.recovery.per_class}"
             )
 
 
@@ -90,12 +92,18 @@ _PAPER = TeapotConfig(
     ways=5,
     shots=5,
     queries=15,
+    mix=0.5,
     fade=0.0,
 )
+# A linear head on top lets the encoder find the scale that suits the inner learning rate.
+_LINEAR_HEAD = {"encoder.normalize": False, "encoder.projection": 64}
 _FOR_LEARNER: dict[tuple[str, str], dict[str, Any]] = {
     ("fast", "protonet"): {},
-    ("fast", "anil"): {"learner": Anil(inner_lr=10.0)},
-    ("fast", "maml"): {"learner": Maml(inner_lr=0.05, train_steps=2, first_order=True), "encoder.normalize": False},
+    ("fast", "anil"): {"learner": Anil(inner_lr=0.02), **_LINEAR_HEAD},
+    ("fast", "maml"): {
+        "learner": Maml(inner_lr=0.05, train_steps=2, first_order=True),
+        "encoder.normalize": False,
+    },
     ("paper", "protonet"): {},
     ("paper", "anil"): {"learner": Anil()},
     ("paper", "maml"): {"learner": Maml()},
@@ -165,7 +173,9 @@ class Teapot(DataFreeMethod[TeapotConfig]):
         for task in tasks[ranks.rank() % len(tasks) :: ranks.world_size()]:
             images = to_floats(task.images).to(self.device)
             with self._autocast():
-                logits, labels = query_logits(self.config.learner, self.encoder, images[None], shots)
+                logits, labels = query_logits(
+                    self.config.learner, self.encoder, images[None], shots
+                )
                 if self.config.teacher_guided:
                     teacher = self.pool.load(task.teacher, self.device)
                     taught = teacher(images[:, shots:].flatten(0, 1))[:, task.outputs]
@@ -179,7 +189,9 @@ class Teapot(DataFreeMethod[TeapotConfig]):
         # Mixing needs a partner, so a rank's share is never a single task if the whole is not.
         count = max(ranks.my_share(config.replay_tasks), min(2, config.replay_tasks))
         if config.interpolate:
-            images = self.memory.interpolated(count, config.ways, config.shots + config.queries, rng)
+            images = self.memory.interpolated(
+                count, config.ways, config.shots + config.queries, rng
+            )
         else:
             images = self.memory.whole(count, config.shots + config.queries, rng)
         images = shift_and_flip(images.to(self.device), rng, config.recovery.flip)
@@ -187,10 +199,17 @@ class Teapot(DataFreeMethod[TeapotConfig]):
         mix = beta * (torch.rand(count, generator=rng) < config.mix)
         with self._autocast():
             images = fade_colours(images, config.fade, rng)
-            return F.cross_entropy(*query_logits(config.learner, self.encoder, images, config.shots, mix))
+            return F.cross_entropy(
+                *query_logits(config.learner, self.encoder, images, config.shots, mix)
+            )
 
     def _parts(self) -> Mapping[str, Stateful]:
-        return {"update": self.update, "memory": self.memory, "plateau": self.plateau, "selector": self.selector}
+        return {
+            "update": self.update,
+            "memory": self.memory,
+            "plateau": self.plateau,
+            "selector": self.selector,
+        }
 
     def sample_images(self) -> Tensor | None:
         return self.memory.sample()

@@ -18,7 +18,9 @@ class Jitter:
         shape: tuple[int, ...], size: int, rng: torch.Generator, *, reach: int, flip: bool = True
     ) -> "Jitter":
         """Shifts of up to `reach` pixels; what they uncover shows the image reflected."""
-        shifted = torch.arange(size) + torch.randint(-reach, reach + 1, (2, *shape, 1), generator=rng)
+        shifted = torch.arange(size) + torch.randint(
+            -reach, reach + 1, (2, *shape, 1), generator=rng
+        )
         rows, columns = size - 1 - (size - 1 - shifted.abs()).abs()
         mirrored = torch.rand(*shape, 1, generator=rng) < (0.5 if flip else 0.0)
         return Jitter(rows, torch.where(mirrored, size - 1 - columns, columns))

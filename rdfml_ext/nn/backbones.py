@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ class Conv4(nn.Module):
         in_channels: int = 3,
     ) -> None:
         super().__init__()
-        widths = list(width) if isinstance(width, list | tuple) else [width] * 4
+        widths: list[Any] = list(width) if isinstance(width, list | tuple) else [width] * 4
         check_count("the number of widths", len(widths), 4, 4)
         for channels in widths:
             check_count("width", channels, 1, MAX_WIDTH)
@@ -83,7 +84,12 @@ class ResNet12(nn.Module):
     """Four residual blocks of 1, 2.5, 5 and 10 times `width` channels, averaged over space."""
 
     def __init__(
-        self, width: int = 64, num_classes: int | None = None, *, input_size: int = 32, in_channels: int = 3
+        self,
+        width: int = 64,
+        num_classes: int | None = None,
+        *,
+        input_size: int = 32,
+        in_channels: int = 3,
     ) -> None:
         super().__init__()
         check_count("width", width, 1, MAX_WIDTH // 8)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,9 +65,8 @@ class ConvBlock(nn.Module):
         return y
 
     def _fused(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        bn = self.bn
+        bn: Any = self.bn  # _is_plain_bn has ruled out its Nones.
         mean, var, batches = bn.running_mean, bn.running_var, bn.num_batches_tracked
-        assert mean is not None and var is not None and batches is not None and bn.momentum is not None
         if not bn.training:
             return bn_relu_pool(x, bn.weight, bn.bias, (mean, var), bn.eps, bool(self._stats_hooks))
         y, stats = bn_relu_pool(x, bn.weight, bn.bias, None, bn.eps)

@@ -20,7 +20,9 @@ def has_bn_stats(module: nn.Module) -> bool:
     """
     if not isinstance(module, _BatchNorm) and "BatchNorm" not in type(module).__name__:
         return False
-    return all(isinstance(getattr(module, n, None), Tensor) for n in ("running_mean", "running_var"))
+    return all(
+        isinstance(getattr(module, n, None), Tensor) for n in ("running_mean", "running_var")
+    )
 
 
 def _targets(layer: Any) -> tuple[Tensor, Tensor]:
@@ -69,7 +71,10 @@ class BNStatLoss:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
     ) -> None:
         for handle in self._handles:
             handle.remove()

@@ -90,7 +90,11 @@ def runs_natively(tensor: Tensor) -> bool:
     """`torch.func` transforms and forward-mode AD go to the reference, which supports them all."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    return _is_native("cpu") if tensor.is_cpu else not tensor.is_meta and _is_native(tensor.device.type)
+    return (
+        _is_native("cpu")
+        if tensor.is_cpu
+        else not tensor.is_meta and _is_native(tensor.device.type)
+    )
 
 
 def set_instruction_set(name: str) -> None:

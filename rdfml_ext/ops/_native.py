@@ -35,7 +35,9 @@ def dense_empty(like: Tensor) -> Tensor:
     return like.new_empty(like.shape)
 
 
-def reference_gradients(function: Callable[..., Any], inputs: tuple[Tensor, ...], grads: Any) -> Any:
+def reference_gradients(
+    function: Callable[..., Any], inputs: tuple[Tensor, ...], grads: Any
+) -> Any:
     """Gradients through a reference function, themselves differentiable.
 
     A backward pass uses this while grad mode is on: autograd cannot see into a raw kernel, so

@@ -55,9 +55,17 @@ def proto_logits(
 class _Proto(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, support: Tensor, labels: Tensor, query: Tensor, n_way: int, metric: int, check: bool
+        ctx: Any,
+        support: Tensor,
+        labels: Tensor,
+        query: Tensor,
+        n_way: int,
+        metric: int,
+        check: bool,
     ) -> Tensor:
-        logits, prototypes, norms = kernels.proto.default(support, labels, query, n_way, metric, check)
+        logits, prototypes, norms = kernels.proto.default(
+            support, labels, query, n_way, metric, check
+        )
         ctx.save_for_backward(support, labels, query, logits, prototypes, norms)
         ctx.metric = metric
         return logits.clone()  # Callers may scale or mask their logits in place.

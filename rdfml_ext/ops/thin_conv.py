@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._native import channels_last_empty, kernels, shapes_of
@@ -46,10 +47,10 @@ class _Conv(torch.autograd.Function):
             grad_x = conv3x3(grad, weight.transpose(0, 1).flip(2, 3), None)
         if for_weight and len(weight) <= _THIN:  # Faster with the wide side as the output.
             swapped = (weight.shape[1], len(weight), 3, 3)
-            grad_weight = torch.nn.grad.conv2d_weight(grad, swapped, x, padding=1)
+            grad_weight = conv2d_weight(grad, swapped, x, padding=1)
             grad_weight = grad_weight.transpose(0, 1).flip(2, 3)
         elif for_weight:
-            grad_weight = torch.nn.grad.conv2d_weight(x, weight.shape, grad, padding=1)
+            grad_weight = conv2d_weight(x, weight.shape, grad, padding=1)
         if for_bias:
             grad_bias = grad.sum((0, 2, 3))
         return grad_x, grad_weight, grad_bias

@@ -26,7 +26,9 @@ def _library(name: str, extra: str) -> Any:
         raise InputError(f"needs {name}, which the package's [{extra}] extra installs") from None
 
 
-def constructor(arch: str, arguments: Mapping[str, Any], input_size: int) -> Callable[[], nn.Module]:
+def constructor(
+    arch: str, arguments: Mapping[str, Any], input_size: int
+) -> Callable[[], nn.Module]:
     """For "conv4", "resnet12", "torchvision:NAME" or "timm:NAME"."""
     library, _, name = arch.partition(":") if ":" in arch else ("built-in", "", arch)
     check_choice("model library", library, _ARGUMENTS)
@@ -56,7 +58,9 @@ def outline(build: Callable[[], nn.Module]) -> nn.Module:
         raise InputError(f"arch_args do not suit the architecture: {first_line(error)}") from None
     count = sum(parameter.numel() for parameter in model.parameters())
     if count > MAX_PARAMETERS:
-        raise InputError(f"the model would have {count:,} parameters, over the limit of {MAX_PARAMETERS:,}")
+        raise InputError(
+            f"the model would have {count:,} parameters, over the limit of {MAX_PARAMETERS:,}"
+        )
     return model
 
 
@@ -73,7 +77,11 @@ def published(name: str) -> tuple[Callable[[], nn.Module], dict[str, Any]]:
     if library == "timm":
         timm, model = _library("timm", "timm"), model.removeprefix("timm/")
         config = timm.get_pretrained_cfg(model, allow_unregistered=False)
-        preprocessing = {"input_size": config.input_size[-1], "mean": config.mean, "std": config.std}
+        preprocessing = {
+            "input_size": config.input_size[-1],
+            "mean": config.mean,
+            "std": config.std,
+        }
         return lambda: timm.create_model(model, pretrained=True), preprocessing
     transformers = _library("transformers", "huggingface")
     processor = transformers.AutoImageProcessor.from_pretrained(model, trust_remote_code=False)

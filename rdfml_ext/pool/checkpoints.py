@@ -35,8 +35,12 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         if isinstance(content, Mapping):
             inner = (content[key] for key in _CONTAINERS if isinstance(content.get(key), Mapping))
             content = next(inner, content)
-    if not isinstance(content, Mapping) or not content or not all(
-        isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items()
+    if (
+        not isinstance(content, Mapping)
+        or not content
+        or not all(
+            isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items()
+        )
     ):
         raise InputError(f"holds no state_dict, at the top or under {', '.join(_CONTAINERS)}")
     return dict(content)
@@ -66,7 +70,9 @@ def match_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, 
     given = {_unwrapped(key): tensor for key, tensor in weights.items()}
     expected = model.state_dict(keep_vars=True)
     # safetensors stores tied weights under one of their names.
-    shared = {id(own): given[_unwrapped(key)] for key, own in expected.items() if _unwrapped(key) in given}
+    shared = {
+        id(own): given[_unwrapped(key)] for key, own in expected.items() if _unwrapped(key) in given
+    }
     matched = {}
     for key, own in expected.items():
         tensor = given.pop(_unwrapped(key), shared.get(id(own)))
@@ -76,11 +82,19 @@ def match_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, 
             raise InputError(f"has no weight {key!r}, which {type(model).__name__} needs")
         if tensor.shape != own.shape:
             raise InputError(
-                f"{key!r} has shape {tuple(tensor.shape)}, but {type(model).__name__} needs {tuple(own.shape)}"
+                f"{key!r} has shape {tuple(tensor.shape)}, "
+                f"but {type(model).__name__} needs {tuple(own.shape)}"
             )
-        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_complex():
+        if (
+            tensor.layout != torch.strided
+            or tensor.is_meta
+            or tensor.is_quantized
+            or tensor.is_complex()
+        ):
             raise InputError(f"{key!r} is not a dense tensor of real numbers")
         matched[key] = tensor
     if given:
-        raise InputError(f"has a weight {next(iter(given))!r}, for which {type(model).__name__} has no place")
+        raise InputError(
+            f"has a weight {next(iter(given))!r}, for which {type(model).__name__} has no place"
+        )
     return matched

@@ -97,7 +97,7 @@ class FrozenTeacher(nn.Module):
         try:
             if self._tap[1] == "input":  # A named layer must stay as it is.
                 fuse_blocks(self.model)
-            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.model.to(memory_format=torch.channels_last)
             same = torch.allclose(self(probe), logits, rtol=1e-3, atol=1e-3)
         except Exception:  # Its forward reaches into a Sequential, or views its activations.
             same = False

@@ -35,7 +35,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     manifest = read_json_object(path) if path.exists() else {}
     check_keys(path, manifest, ("format", "defaults", "models"))
     if manifest.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{path} has format {manifest['format']!r}; this version reads format {FORMAT}")
+        raise InputError(
+            f"{path} has format {manifest['format']!r}; this version reads format {FORMAT}"
+        )
     models = manifest.get("models", {})
     if not isinstance(models, dict):
         raise InputError(f"{path}: models must map file names to settings")
@@ -71,7 +73,9 @@ def teachers_in(folder: Path, overrides: Mapping[str, Any]) -> list[Teacher]:
         for key in ("arch", "input_size"):
             if key not in settings:
                 flag = key.replace("_", "-")
-                raise InputError(f"{file}: its {key} is unknown; give it in {FILE_NAME} or by --{flag}")
+                raise InputError(
+                    f"{file}: its {key} is unknown; give it in {FILE_NAME} or by --{flag}"
+                )
         try:
             teachers.append(Teacher.from_file(file, **settings))
         except InputError as error:

@@ -31,18 +31,24 @@ class ModelPool:
             raise InputError("a pool needs at least one model")
         for teacher in self._teachers:
             if not isinstance(teacher, Teacher):
-                raise InputError(f"wrap each model as Teacher(model, input_size=...); got {type(teacher).__name__}")
+                raise InputError(
+                    f"wrap each model as Teacher(model, ...); got {type(teacher).__name__}"
+                )
         self._loaded: OrderedDict[int, FrozenTeacher] = OrderedDict()
 
     @classmethod
-    def from_folder(cls, *folders: PathLike, skip_unreadable: bool = False, **settings: Any) -> "ModelPool":
+    def from_folder(
+        cls, *folders: PathLike, skip_unreadable: bool = False, **settings: Any
+    ) -> "ModelPool":
         """Every checkpoint in the folders. Each is checked now, and read again when needed.
 
         Args:
             skip_unreadable: Warn about a file that cannot be loaded, and go on without it.
             settings: Arguments of `Teacher.from_file`, in place of `pool.json`'s defaults.
         """
-        found = [teacher for f in folders for teacher in teachers_in(Path(f).expanduser(), settings)]
+        found = [
+            teacher for f in folders for teacher in teachers_in(Path(f).expanduser(), settings)
+        ]
         readable = []
         for teacher in progress_bar(found, "checking models"):
             try:

@@ -54,7 +54,9 @@ class Teacher:
     ) -> None:
         if not callable(model):
             raise InputError(f"a teacher must be an nn.Module, not {type(model).__name__}")
-        self._build = functools.partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model
+        self._build = (
+            functools.partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model
+        )
         self._preprocess = Preprocess(input_size, mean, std)
         self._features, self.input_size = features, input_size
         self.name = name or type(model).__name__
@@ -83,7 +85,9 @@ class Teacher:
             if isinstance(arch, str):
                 make = functools.partial(architectures.constructor, arch, input_size=input_size)
                 if "num_classes" not in arguments:
-                    arguments["num_classes"] = _infer_classes(make(arguments | {"num_classes": 2}), weights)
+                    arguments["num_classes"] = _infer_classes(
+                        make(arguments | {"num_classes": 2}), weights
+                    )
                 construct = make(arguments)
                 match_weights(architectures.outline(construct), weights)
             else:
@@ -92,7 +96,9 @@ class Teacher:
             model.load_state_dict(match_weights(model, weights))
             return model
 
-        return cls(build, input_size=input_size, mean=mean, std=std, features=features, name=str(path))
+        return cls(
+            build, input_size=input_size, mean=mean, std=std, features=features, name=str(path)
+        )
 
     @classmethod
     def from_name(cls, name: str, *, features: str | None = None) -> "Teacher":
@@ -113,14 +119,16 @@ class Teacher:
         """A fresh frozen copy on the CPU."""
         try:
             with seeded("teacher"), torch.inference_mode(False):
-                model = FrozenTeacher(self._build(), copy.deepcopy(self._preprocess), self._features)
+                model = FrozenTeacher(
+                    self._build(), copy.deepcopy(self._preprocess), self._features
+                )
         except (InputError, OSError) as error:
             raise InputError(f"{self.name}: {first_line(error)}") from error
         if self._facts is None:
             tensors = [*model.parameters(), *model.buffers()]
             checksum = self.input_size
             for tensor in tensors:
-                checksum = zlib.crc32(tensor.contiguous().numpy(), checksum)
+                checksum = zlib.crc32(tensor.numpy().tobytes(), checksum)
             self._facts = TeacherFacts(model.num_classes, sum(t.nbytes for t in tensors), checksum)
         return model
 

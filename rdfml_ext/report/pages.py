@@ -26,7 +26,9 @@ from rdfml_ext.training.method import task_shape
 _RADII = [level / 255 for level in (0, 1, 2, 4, 8, 16, 32)]
 _EXAMPLES = 8
 
-_templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True)
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True
+)
 _templates.filters["inline"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
@@ -40,14 +42,24 @@ def _flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def _adversarial_examples(encoder: Encoder, data: ImageSet) -> list[dict[str, Any]]:
     task = draw_episodes(data, 1, seed=0, **task_shape(data))
-    support, query = (data.load(part[0], encoder.input_size).to(device_of(encoder)) for part in (task.support, task.query))
-    classifier, labels = FewShotClassifier(encoder).fit(support, task.support_labels[0]), task.query_labels[0]
+    support, query = (
+        data.load(part[0], encoder.input_size).to(device_of(encoder))
+        for part in (task.support, task.query)
+    )
+    classifier, labels = (
+        FewShotClassifier(encoder).fit(support, task.support_labels[0]),
+        task.query_labels[0],
+    )
     adversarial = CW()(classifier, query, labels).adversarial
     names = [data.classes[position] for position in task.classes[0].tolist()]
     right = [i for i, label in enumerate(classifier.predict(query)) if label == labels[i]]
     after = classifier.predict(adversarial)
     return [
-        {"pair": sheet_png(torch.stack([query[i], adversarial[i]]), 2), "before": names[labels[i]], "after": names[after[i]]}
+        {
+            "pair": sheet_png(torch.stack([query[i], adversarial[i]]), 2),
+            "before": names[labels[i]],
+            "after": names[after[i]],
+        }
         for i in right[:: max(1, len(right) // _EXAMPLES)][:_EXAMPLES]
     ]
 
@@ -60,12 +72,16 @@ def _test_results(run: Run, data: ImageSet, episodes: int, device: torch.device)
         "shape": shape,
         "episodes": episodes,
         "scores": {name: evaluate(encoder, data, **shape) for name, encoder in encoders.items()},
-        "against_eps": plots.against_eps(sweep_eps(encoders["LAST"], data, _RADII, episodes=episodes, **shape)),
+        "against_eps": plots.against_eps(
+            sweep_eps(encoders["LAST"], data, _RADII, episodes=episodes, **shape)
+        ),
         "examples": _adversarial_examples(encoders["LAST"], data),
     }
 
 
-def run_page(run: PathLike, test: Any = None, *, episodes: int = 10, device: Device | None = None) -> str:
+def run_page(
+    run: PathLike, test: Any = None, *, episodes: int = 10, device: Device | None = None
+) -> str:
     """A run's settings, curves and images; with `test` images, also its accuracy under attack."""
     stored = Run(run)
     description, records = stored.description(), stored.records()
@@ -73,25 +89,33 @@ def run_page(run: PathLike, test: Any = None, *, episodes: int = 10, device: Dev
     weighted = [record for record in records if "teacher_probabilities" in record]
     marked = {}
     if validated:
-        peak = max(validated, key=lambda record: record["val_accuracy"] + record.get("val_robust", 0))
+        peak = max(
+            validated, key=lambda record: record["val_accuracy"] + record.get("val_robust", 0)
+        )
         marked = {"LAST": validated[-1], "PEAK": peak}
     return _templates.get_template("run.html").render(
         title=f"{stored.folder.resolve().name}: {description['method']}",
         settings=_flattened(description),
         marked=marked,
         accuracy=validated and plots.accuracy(validated, marked),
-        losses=any(key.endswith("loss") for record in records for key in record) and plots.losses(records),
+        losses=any(key.endswith("loss") for record in records for key in record)
+        and plots.losses(records),
         weights=weighted and plots.teacher_weights(weighted),
         recovered=stored.recovered.is_file() and stored.recovered.read_bytes(),
-        test=test is not None and _test_results(stored, ImageSet.of(test), episodes, resolve_device(device)),
+        test=test is not None
+        and _test_results(stored, ImageSet.of(test), episodes, resolve_device(device)),
     )
 
 
-def audit_page(pool: ModelPool, verdicts: Sequence[Verdict], *, seed: int = 0, device: Device | None = None) -> str:
+def audit_page(
+    pool: ModelPool, verdicts: Sequence[Verdict], *, seed: int = 0, device: Device | None = None
+) -> str:
     """The verdicts, each beside a few images recovered from its model."""
     recovery, target = Recovery(per_class=3), resolve_device(device)
     rows = []
     for verdict in progress_bar(verdicts, "recovering"):
         images = recovery(pool, [verdict.index], 32, seed, target)[0].images.flatten(0, 1)
         rows.append((verdict, sheet_png(images, len(images))))
-    return _templates.get_template("audit.html").render(title=f"Audit of {len(rows)} models", rows=rows)
+    return _templates.get_template("audit.html").render(
+        title=f"Audit of {len(rows)} models", rows=rows
+    )

@@ -35,14 +35,26 @@ def accuracy(records: Sequence[Record], marked: Mapping[str, Record]) -> bytes:
     _curve(axes, records, "val_accuracy", "clean")
     _curve(axes, records, "val_robust", "under PGD-10")
     for (name, record), marker in zip(marked.items(), "s^", strict=False):
-        axes.plot(record["step"], record["val_accuracy"], marker, color="black", fillstyle="none", markersize=10, label=name)
+        axes.plot(
+            record["step"],
+            record["val_accuracy"],
+            marker,
+            color="black",
+            fillstyle="none",
+            markersize=10,
+            label=name,
+        )
     axes.legend(frameon=False)
     return _png(axes)
 
 
 def losses(records: Sequence[Record]) -> bytes:
     axes = _axes("step", "loss of that step")
-    for key, label in (("loss", "encoder"), ("similarity_loss", "similarity learner"), ("concept_loss", "concept learner")):
+    for key, label in (
+        ("loss", "encoder"),
+        ("similarity_loss", "similarity learner"),
+        ("concept_loss", "concept learner"),
+    ):
         _curve(axes, records, key, label)
     axes.legend(frameon=False)
     return _png(axes)

@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 def _stop_requests() -> Iterator[Callable[[], bool]]:
     """Turn the first Ctrl-C or SIGTERM into a request to stop. A second acts at once."""
     asked = torch.zeros(1)
-    handled = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    handled = (
+        [signal.SIGINT, signal.SIGTERM]
+        if threading.current_thread() is threading.main_thread()
+        else []
+    )
 
     def ask(*_: Any) -> None:
         if asked:
@@ -47,7 +51,9 @@ def _stop_requests() -> Iterator[Callable[[], bool]]:
 class Loop:
     """Runs a method to its last step. Every rank runs it, and the first alone writes."""
 
-    def __init__(self, method: "Method", run: Run | None, callback: Callable[[Record], None] | None) -> None:
+    def __init__(
+        self, method: "Method", run: Run | None, callback: Callable[[Record], None] | None
+    ) -> None:
         self.method, self.run, self.callback = method, run, callback
         self.writer = run if ranks.rank() == 0 else None
         self.records: list[Record] = []
@@ -60,7 +66,9 @@ class Loop:
                 self._open(self.run, stack, resume, overwrite)
             should_stop = stack.enter_context(_stop_requests())
             steps = range(method.steps_done, method.total_steps)
-            bar = stack.enter_context(progress_bar(steps, method.name, shown=progress, done=steps.start, total=steps.stop))
+            bar = stack.enter_context(
+                progress_bar(steps, method.name, shown=progress, done=steps.start, total=steps.stop)
+            )
             saved_at = time.monotonic()
             for _ in bar:
                 metrics = method.step()
@@ -95,7 +103,11 @@ class Loop:
         self.records.append(record)
         if scores and (self.best is None or sum(scores.values()) > self.best["score"]):
             weights = {key: tensor.clone() for key, tensor in method.encoder.state_dict().items()}
-            self.best = {"step": method.steps_done, "score": sum(scores.values()), "weights": weights}
+            self.best = {
+                "step": method.steps_done,
+                "score": sum(scores.values()),
+                "weights": weights,
+            }
         if self.writer:
             self.writer.append(record)
         if self.callback and ranks.rank() == 0:
@@ -112,4 +124,6 @@ class Loop:
         if self.best is not None:
             self.writer.save_weights("best", self.best["weights"])
         if (images := self.method.sample_images()) is not None:
-            write_atomically(self.writer.recovered, sheet_png(images.flatten(0, 1), images.shape[1]))
+            write_atomically(
+                self.writer.recovered, sheet_png(images.flatten(0, 1), images.shape[1])
+            )

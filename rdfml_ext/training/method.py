@@ -101,7 +101,10 @@ class Method(ABC, Generic[C]):
     def step(self) -> dict[str, float]:
         """Take one training step, and return its metrics."""
         self.encoder.train()
-        with torch.enable_grad(), seeded(self.seed, self.steps_done, ranks.rank(), device=self.device):
+        with (
+            torch.enable_grad(),
+            seeded(self.seed, self.steps_done, ranks.rank(), device=self.device),
+        ):
             metrics = self._step()
         self.steps_done += 1
         return metrics
@@ -127,12 +130,17 @@ class Method(ABC, Generic[C]):
         """
         if out is None and resume:
             raise InputError("resume needs out, the folder of the run")
-        Loop(self, None if out is None else Run(out), callback)(resume, overwrite, save_every, progress)
+        Loop(self, None if out is None else Run(out), callback)(
+            resume, overwrite, save_every, progress
+        )
         return self.encoder.eval()
 
     def state_dict(self) -> dict[str, Any]:
         """All state. Random draws follow from the seed and `steps_done`, and need none."""
-        return {"steps_done": self.steps_done, **{k: part.state_dict() for k, part in self._parts().items()}}
+        return {
+            "steps_done": self.steps_done,
+            **{k: part.state_dict() for k, part in self._parts().items()},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps_done = state["steps_done"]
@@ -164,9 +172,15 @@ class Method(ABC, Generic[C]):
 
     def _val_accuracy(self) -> float:
         assert self.val is not None
-        episodes = _VAL_EPISODES if isinstance(learner_for(self.encoder, None), Head) else _VAL_EPISODES_IF_TUNED
+        episodes = (
+            _VAL_EPISODES
+            if isinstance(learner_for(self.encoder, None), Head)
+            else _VAL_EPISODES_IF_TUNED
+        )
         shape = task_shape(self.val)
-        return evaluate(self.encoder, self.val, **shape, episodes=episodes, precision=self.config.precision).mean
+        return evaluate(
+            self.encoder, self.val, **shape, episodes=episodes, precision=self.config.precision
+        ).mean
 
     def _rng(self, purpose: str, *, per_rank: bool = True) -> torch.Generator:
         return generator(self.seed, purpose, self.steps_done, ranks.rank() if per_rank else 0)
@@ -174,7 +188,9 @@ class Method(ABC, Generic[C]):
     def _autocast(self) -> torch.autocast:
         return autocast(self.device, self.config.precision)
 
-    def _new_encoder(self, learner: Learner, student: nn.Module | None = None, **changes: Any) -> Encoder:
+    def _new_encoder(
+        self, learner: Learner, student: nn.Module | None = None, **changes: Any
+    ) -> Encoder:
         spec = dataclasses.replace(self.config.encoder, **changes)
         with seeded(self.seed, "encoder"):
             if student is None:
@@ -183,7 +199,9 @@ class Method(ABC, Generic[C]):
                     if isinstance(block, ConvBlock) and block.conv.bias is not None:
                         block.conv.bias.requires_grad = False  # BatchNorm cancels it.
             else:
-                encoder = Encoder(dataclasses.replace(spec, arch=CUSTOM), copy.deepcopy(student).cpu())
+                encoder = Encoder(
+                    dataclasses.replace(spec, arch=CUSTOM), copy.deepcopy(student).cpu()
+                )
         encoder.learner = learner.describe()
         return encoder.to(self.device)
 

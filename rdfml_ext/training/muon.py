@@ -53,4 +53,6 @@ class Muon(torch.optim.Optimizer):
                 else:
                     update = orthogonalise(grad.lerp(momentum, first).flatten(1))
                     parameter.mul_(1 - lr * group["weight_decay"])
-                    parameter.add_(update.reshape(grad.shape), alpha=-lr * _ADAM_RMS * max(update.shape) ** 0.5)
+                    parameter.add_(
+                        update.reshape(grad.shape), alpha=-lr * _ADAM_RMS * max(update.shape) ** 0.5
+                    )

@@ -56,8 +56,8 @@ class Updater:
         ranks.average([value])
         if not value.isfinite():
             raise DivergenceError(
-                f"the loss became {float(value)} at step {step + 1}, at a learning rate of {rate:.3g}; "
-                "lower optimisation.lr, or check the inputs for NaN"
+                f"the loss became {float(value)} at step {step + 1}, at a learning rate of "
+                f"{rate:.3g}; lower optimisation.lr, or check the inputs for NaN"
             )
         self.optimizer.zero_grad()
         loss.backward()

@@ -13,7 +13,13 @@ import torch.nn.functional as F
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device, Precision, autocast, resolve_device
 from rdfml_ext._support.errors import DivergenceError, InputError, check_choice, check_count
-from rdfml_ext._support.files import PathLike, read_json_object, visible_entries, write_atomically, write_json
+from rdfml_ext._support.files import (
+    PathLike,
+    read_json_object,
+    visible_entries,
+    write_atomically,
+    write_json,
+)
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data import ImageSet
@@ -29,7 +35,7 @@ _RECIPE = "pretrain.json"
 
 @dataclass(frozen=True)
 class PretrainConfig:
-    """Adam on a one-cycle schedule. Zero `steps` or `shuffle_labels` make poor models, as poison."""
+    """Adam on a one-cycle schedule. Zero `steps` or `shuffle_labels` make poison."""
 
     models: int = 100
     ways: int = 5
@@ -52,13 +58,23 @@ class PretrainConfig:
 
 
 def _train_one(
-    data: ImageSet, config: PretrainConfig, preprocess: Preprocess, keys: tuple[int, int], device: torch.device
+    data: ImageSet,
+    config: PretrainConfig,
+    preprocess: Preprocess,
+    keys: tuple[int, int],
+    device: torch.device,
 ) -> torch.nn.Module:
     rng = generator(*keys, "pretrain")
     task = data.subset(torch.randperm(len(data.classes), generator=rng)[: config.ways].tolist())
-    labels = task.targets[torch.randperm(len(task), generator=rng)] if config.shuffle_labels else task.targets
+    labels = (
+        task.targets[torch.randperm(len(task), generator=rng)]
+        if config.shuffle_labels
+        else task.targets
+    )
     with seeded(*keys, "weights"):
-        model = BACKBONES[config.arch](config.width, config.ways, input_size=config.input_size).to(device)
+        model = BACKBONES[config.arch](config.width, config.ways, input_size=config.input_size).to(
+            device
+        )
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for step in range(config.steps):
         progress = (step + 0.5) / config.steps
@@ -79,7 +95,9 @@ def _claim(folder: Path, recipe: dict[str, Any], resume: bool) -> None:
     if resume and (folder / _RECIPE).exists():
         changed = list(differences(read_json_object(folder / _RECIPE), recipe))
         if changed:
-            raise InputError(f"cannot resume {folder} with other settings: {'; '.join(changed[:4])}")
+            raise InputError(
+                f"cannot resume {folder} with other settings: {'; '.join(changed[:4])}"
+            )
     elif visible_entries(folder):
         raise InputError(f"{folder} is not empty; use resume, or another folder")
     write_json(folder / _RECIPE, recipe)
@@ -102,7 +120,10 @@ def pretrain_pool(
     images.require(config.ways, 1, "the training data")
     target = resolve_device(device)
     sample = images.load(torch.linspace(0, len(images) - 1, 256).long(), config.input_size)
-    mean, std = ([round(max(v, 0.01), 4) for v in f(sample, (0, 2, 3)).tolist()] for f in (torch.mean, torch.std))
+    mean, std = (
+        [round(max(v, 0.01), 4) for v in f(sample, (0, 2, 3)).tolist()]
+        for f in (torch.mean, torch.std)
+    )
     preprocess = Preprocess(config.input_size, mean, std).to(target)
     defaults = {
         "arch": config.arch,
@@ -125,9 +146,16 @@ def pretrain_pool(
 
         def begin() -> None:
             stack.enter_context(sole_writer(folder))
-            recipe = {"format": manifest.FORMAT, "seed": seed, "config": to_json(config), "data": images.describe()}
+            recipe = {
+                "format": manifest.FORMAT,
+                "seed": seed,
+                "config": to_json(config),
+                "data": images.describe(),
+            }
             _claim(folder, recipe, resume)
-            write_json(folder / manifest.FILE_NAME, {"format": manifest.FORMAT, "defaults": defaults})
+            write_json(
+                folder / manifest.FILE_NAME, {"format": manifest.FORMAT, "defaults": defaults}
+            )
 
         ranks.on_first_rank(begin)
         ranks.share_out(range(config.models), work)

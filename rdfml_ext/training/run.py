@@ -11,7 +11,14 @@ import filelock
 from torch import nn
 
 from rdfml_ext._support.errors import InputError, check_choice, first_line
-from rdfml_ext._support.files import PathLike, read_json_object, read_text, visible_entries, write_atomically, write_json
+from rdfml_ext._support.files import (
+    PathLike,
+    read_json_object,
+    read_text,
+    visible_entries,
+    write_atomically,
+    write_json,
+)
 from rdfml_ext._support.seeds import seeded
 from rdfml_ext.learners import make_learner
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
@@ -74,13 +81,23 @@ class Run:
         if resume and self.manifest.exists():
             changed = list(differences(self.description(), {"format": FORMAT, **description}))
             if changed:
-                raise InputError(f"cannot resume {self.folder} with other settings: {'; '.join(changed[:4])}")
+                raise InputError(
+                    f"cannot resume {self.folder} with other settings: {'; '.join(changed[:4])}"
+                )
             return load_state(self.checkpoint) if self.checkpoint.exists() else None
         if self.manifest.exists() and not overwrite:
-            raise InputError(f"{self.folder} already holds a run; use resume or overwrite, or another folder")
+            raise InputError(
+                f"{self.folder} already holds a run; use resume or overwrite, or another folder"
+            )
         if visible_entries(self.folder) and not overwrite:
             raise InputError(f"{self.folder} is not empty; use overwrite, or another folder")
-        for path in (self.checkpoint, self.weights("last"), self.weights("best"), self.metrics, self.recovered):
+        for path in (
+            self.checkpoint,
+            self.weights("last"),
+            self.weights("best"),
+            self.metrics,
+            self.recovered,
+        ):
             path.unlink(missing_ok=True)
         write_json(self.manifest, {"format": FORMAT, **description})
         return None
@@ -90,7 +107,9 @@ class Run:
             file.write(json.dumps(record) + "\n")
 
     def rewrite(self, records: list[Record]) -> None:
-        write_atomically(self.metrics, "".join(json.dumps(record) + "\n" for record in records).encode())
+        write_atomically(
+            self.metrics, "".join(json.dumps(record) + "\n" for record in records).encode()
+        )
 
     def save_weights(self, which: str, weights: dict[str, Any]) -> None:
         save_state(self.weights(which), weights)
@@ -110,11 +129,17 @@ def load_encoder(
     description, path = stored.description(), stored.weights(which)
     if not path.exists():
         unvalidated = which == "best" and description.get("val") is None
-        cause = "it had no validation data" if unvalidated else "it stopped before saving one; resume it"
+        cause = (
+            "it had no validation data"
+            if unvalidated
+            else "it stopped before saving one; resume it"
+        )
         raise InputError(f"{stored.folder} has no {which} checkpoint: {cause}")
     weights = load_state(path)
     try:
-        spec = override(EncoderSpec(), {k: v for k, v in description["encoder"].items() if k != "kind"})
+        spec = override(
+            EncoderSpec(), {k: v for k, v in description["encoder"].items() if k != "kind"}
+        )
         with seeded("load"):
             encoder = Encoder(spec, copy.deepcopy(student))
         encoder.load_state_dict(match_weights(encoder, weights))

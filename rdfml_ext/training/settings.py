@@ -54,7 +54,9 @@ def override(config: T, changes: Mapping[str, Any]) -> T:
             if not _fits(value, hints[name]):
                 raise InputError(f"the setting {name} cannot be {value!r}")
             values[name] = value
-        inner = {key.partition(".")[2]: v for key, v in changes.items() if key.startswith(f"{name}.")}
+        inner = {
+            key.partition(".")[2]: v for key, v in changes.items() if key.startswith(f"{name}.")
+        }
         if inner:
             part = values.get(name, getattr(config, name))
             if not dataclasses.is_dataclass(part):

@@ -16,7 +16,9 @@ FORMAT = 1
 
 def check_format(found: object, path: Path) -> None:
     if found != FORMAT:
-        raise InputError(f"{path} has format {found!r}; this version of rdfml_ext reads format {FORMAT}")
+        raise InputError(
+            f"{path} has format {found!r}; this version of rdfml_ext reads format {FORMAT}"
+        )
 
 
 def save_state(path: Path, state: Any) -> None:
@@ -27,7 +29,9 @@ def save_state(path: Path, state: Any) -> None:
             tensors[key] = value.detach().cpu().contiguous().clone()
             return {"tensor": key}
         if isinstance(value, dict):
-            return {"dict": [[k, encode(v, f"{key}/{k}" if key else str(k))] for k, v in value.items()]}
+            return {
+                "dict": [[k, encode(v, f"{key}/{k}" if key else str(k))] for k, v in value.items()]
+            }
         if isinstance(value, list | tuple):
             kind = "list" if isinstance(value, list) else "tuple"
             return {kind: [encode(item, f"{key}/{i}") for i, item in enumerate(value)]}
@@ -55,5 +59,12 @@ def load_state(path: Path) -> Any:
             return decode(header["state"])
     except InputError:
         raise
-    except (safetensors.SafetensorError, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (
+        safetensors.SafetensorError,
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        RecursionError,
+    ) as error:
         raise InputError(f"{path} cannot be read as a checkpoint: {first_line(error)}") from None

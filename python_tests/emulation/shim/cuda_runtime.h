@@ -41,9 +41,14 @@ T __shfl_xor_sync(unsigned, T value, int lane_mask) {
 }
 
 template <class... Parameters, class... Arguments>
-void cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments... arguments) {
+void cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                        Arguments... arguments) {
   shim::run_grid(config->gridDim.x, config->blockDim.x, [&] { kernel(arguments...); });
 }
 
-inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
+inline cudaError_t cudaGetLastError() {
+  return cudaSuccess;
+}
+inline const char* cudaGetErrorString(cudaError_t) {
+  return "no error";
+}

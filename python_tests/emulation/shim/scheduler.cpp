@@ -1,6 +1,6 @@
-// Each CUDA thread is a fibre. A warp runs as far as it can before the next one starts, which is the
-// most lopsided order that a GPU may choose, so a missing barrier gives a wrong result every time.
-// Warps take turns forwards in one block and backwards in the next.
+// Each CUDA thread is a fibre. A warp runs as far as it can before the next one starts, which is
+// the most lopsided order that a GPU may choose, so a missing barrier gives a wrong result every
+// time. Warps take turns forwards in one block and backwards in the next.
 //
 // This file is built without sanitisers, which would mistake a change of stack for a fault.
 #include <ucontext.h>
@@ -32,8 +32,10 @@ void* scheduler[5];
 const std::function<void()>* body;
 
 // Unlike swapcontext, these make no system call.
-__attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
-__attribute__((noinline)) void transfer(void** from, void** to) {
+__attribute__((noipa)) void jump(void** to) {
+  __builtin_longjmp(to, 1);
+}
+__attribute__((noipa)) void transfer(void** from, void** to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
 
@@ -46,7 +48,7 @@ void live() {
   for (;; (*body)()) wait_as(State::Done);
 }
 
-__attribute__((noinline)) void create(unsigned thread) {
+__attribute__((noipa)) void create(unsigned thread) {
   fibres[thread].stack.resize(kStackBytes);
   ucontext_t context;
   getcontext(&context);
@@ -76,13 +78,15 @@ void run_warp(unsigned first) {
     const unsigned shuffling = count(State::AtShuffle, first, kWarp);
     if (shuffling == 0) return;
     require_all(shuffling, kWarp, "shuffle");
-    for (unsigned t = first; t < first + kWarp; ++t) fibres[t].received = fibres[t ^ fibres[t].lane_mask].sent;
+    for (unsigned t = first; t < first + kWarp; ++t)
+      fibres[t].received = fibres[t ^ fibres[t].lane_mask].sent;
   }
 }
 
 void run_block(unsigned threads, bool backwards) {
   while (true) {
-    for (unsigned first = 0; first < threads; first += kWarp) run_warp(backwards ? threads - kWarp - first : first);
+    for (unsigned first = 0; first < threads; first += kWarp)
+      run_warp(backwards ? threads - kWarp - first : first);
     const unsigned waiting = count(State::AtBarrier, 0, threads);
     if (waiting == 0) return;
     require_all(waiting, threads, "barrier");
@@ -91,7 +95,9 @@ void run_block(unsigned threads, bool backwards) {
 
 }  // namespace
 
-void __syncthreads() { wait_as(State::AtBarrier); }
+void __syncthreads() {
+  wait_as(State::AtBarrier);
+}
 
 uint64_t shim::exchange(uint64_t bits, int lane_mask) {
   fibres[threadIdx.x].sent = bits;
@@ -106,5 +112,6 @@ void shim::run_grid(unsigned blocks, unsigned threads, const std::function<void(
   for (unsigned t = 0; t < threads; ++t) {
     if (fibres[t].stack.empty()) create(t);
   }
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(threads, backwards = !backwards);
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
+    run_block(threads, backwards = !backwards);
 }

@@ -1,0 +1,46 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE_SOURCES := $(shell find csrc -type f)
+
+.PHONY: demo test lint format gpu-check
+
+demo: .venv/.built
+	$(BIN)/rdfml demo
+
+test: .venv/.built .venv/.dev
+	RDFML_BACKEND=native $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+lint: .venv/.built .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) python_tests/emulation/shim/*
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE_SOURCES) python_tests/emulation/shim/*
+
+# Uses the machine's own Python and torch, since it may have no network.
+gpu-check:
+	PYTHON=$(PYTHON) bash .ci/gpu-check $(STAGES)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.tools: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q torch scikit-build-core pybind11 cmake ninja
+	touch $@
+
+# Without isolation, torch is installed once and rebuilds are incremental.
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build
+
+.venv/.built: .venv/.tools CMakeLists.txt $(NATIVE_SOURCES)
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.dev: .venv/.tools | .venv/.built
+	$(INSTALL) -e ".[dev]"
+	touch $@

@@ -1,0 +1,96 @@
+"""Timing contenders against each other, and writing down what was measured where."""
+
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rdfml_ext as rx
+from rdfml_ext._support.devices import has_bfloat16
+
+Work = Callable[[], object]
+_BURST = 0.004  # Seconds for which one contender runs before the next has its turn.
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    cpu = next(
+        (line.split(":")[1].strip() for line in lines if "model name" in line), platform.processor()
+    )
+    return {
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "threads": torch.get_num_threads(),
+        "bfloat16": has_bfloat16(device),
+        "backend": rx.ops.backend(device),
+        "torch": torch.__version__,
+        "rdfml_ext": rx.__version__,
+    }
+
+
+def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def race(
+    contenders: Mapping[str, Work], device: torch.device, rounds: int, warm_up: int = 3
+) -> dict[str, dict[str, float]]:
+    """Each one's quartiles in milliseconds. They take turns, so that drift hits all alike."""
+    calls = {}
+    for name, work in contenders.items():
+        calls[name] = max(1, int(_BURST / min(seconds(work, device) for _ in range(warm_up))))
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            samples[name].append(1e3 * seconds(work, device, calls[name]))
+    quartiles = {
+        name: statistics.quantiles(times, method="inclusive") for name, times in samples.items()
+    }
+    return {
+        name: dict(zip(("low", "median", "high"), found, strict=True))
+        for name, found in quartiles.items()
+    }
+
+
+def peak_megabytes(work: Work, device: torch.device) -> float:
+    """The most that torch's allocator holds during one call, beyond what it held before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=0)) / 1e6
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([str(row.get(key, "")) for key in columns] for row in rows),
+    ]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def publish(out: Path, name: str, about: Mapping[str, Any], results: object, *tables: str) -> None:
+    """Write NAME.json and NAME.md, and print the latter."""
+    out.mkdir(parents=True, exist_ok=True)
+    (out / f"{name}.json").write_text(json.dumps({"machine": about, "results": results}, indent=1))
+    text = "\n".join([", ".join(f"{key}: {value}" for key, value in about.items()) + "\n", *tables])
+    (out / f"{name}.md").write_text(text)
+    print(text)

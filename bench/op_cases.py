@@ -1,0 +1,180 @@
+"""Each op's shapes, and the other ways to compute it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import rdfml_ext as rx
+
+Function = Callable[..., Tensor]
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
+STEP, EPS = 2 / 255, 8 / 255
+
+
+@dataclass
+class Case:
+    """`floor(backward)` moves the bytes that the op must move, between buffers that exist."""
+
+    op: str
+    label: str
+    inputs: list[Tensor]
+    ours: Function
+    eager: dict[str, Function]
+    to_compile: list[str]
+    floor: Callable[[bool], object]
+    differentiable: bool = True
+
+
+def _read(x: Tensor) -> Tensor:
+    """One pass over the bytes, as float32, which torch sums at the speed of memory."""
+    return x.detach().as_strided((x.numel(),), (1,)).view(torch.float32).sum()
+
+
+def _traffic(*inputs: Tensor, rereads: int) -> Callable[[bool], object]:
+    """Read the inputs. Backward, write their gradients, reading the first `rereads` again."""
+    gradients = [torch.zeros_like(x) for x in inputs]
+
+    def floor(backward: bool) -> None:
+        for x in inputs:
+            _read(x)
+        for i, (x, gradient) in enumerate(zip(inputs, gradients, strict=True) if backward else ()):
+            _ = gradient.copy_(x.detach()) if i < rereads else gradient.zero_()
+
+    return floor
+
+
+def _bn_case(shape: tuple[int, ...], layout: str, device: torch.device, dtype: torch.dtype) -> Case:
+    x = torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
+    running_mean, running_var = torch.rand(2, shape[1], device=device)
+
+    def distance(var: Tensor, mean: Tensor) -> Tensor:
+        return (mean - running_mean).norm() + (var - running_var).norm()
+
+    def hook(x: Tensor) -> Tensor:
+        by_channel = x.transpose(0, 1).contiguous().view(shape[1], -1)
+        return distance(by_channel.var(1, correction=0), x.mean((0, 2, 3)))
+
+    def two_passes(x: Tensor) -> Tensor:
+        mean = x.mean((0, 2, 3))
+        return distance((x - mean[:, None, None]).square().mean((0, 2, 3)), mean)
+
+    eager: dict[str, Function] = {
+        "DeepInversion hook": hook,
+        "var_mean": lambda x: distance(*torch.var_mean(x, (0, 2, 3), correction=0)),
+        "two passes": two_passes,
+    }
+    ours = functools.partial(
+        rx.ops.bn_stat_loss, running_mean=running_mean, running_var=running_var
+    )
+    to_compile = ["two passes", "var_mean"]
+    return Case(
+        "BN loss",
+        f"{'x'.join(map(str, shape))} {layout}",
+        [x],
+        ours,
+        eager,
+        to_compile,
+        _traffic(x, rereads=1),
+    )
+
+
+def _proto_case(
+    tasks: int, ways: int, features: int, device: torch.device, dtype: torch.dtype
+) -> Case:
+    support, query = (
+        torch.randn(tasks, ways * n, features, device=device, dtype=dtype) for n in (5, 15)
+    )
+    labels = torch.arange(ways, device=device).repeat(tasks, 5)
+
+    def prototypes(support: Tensor) -> Tensor:
+        members = F.one_hot(labels, ways).mT.to(dtype)
+        return members / members.sum(-1, keepdim=True) @ support
+
+    def expansion(support: Tensor, query: Tensor) -> Tensor:
+        centres = prototypes(support)
+        squares = query.square().sum(-1)[:, :, None] + centres.square().sum(-1)[:, None]
+        return torch.baddbmm(squares, query, centres.mT, beta=-1, alpha=2)
+
+    eager: dict[str, Function] = {
+        "cdist": lambda s, q: -torch.cdist(q.float(), prototypes(s).float()).square(),
+        "differences": lambda s, q: -(q[:, :, None] - prototypes(s)[:, None]).square().sum(-1),
+        "expansion": expansion,
+    }
+    return Case(
+        "prototypes",
+        f"{tasks} tasks, {ways}-way, {features} features",
+        [support, query],
+        lambda s, q: rx.ops.proto_logits(s, labels, q, ways, check_labels=False),
+        eager,
+        ["differences", "expansion"],
+        _traffic(query, support, rereads=1),
+    )
+
+
+def _pgd_case(
+    shape: tuple[int, ...], layout: str, norm: str, device: torch.device, dtype: torch.dtype
+) -> Case:
+    inputs = [
+        torch.rand(shape, device=device, dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
+        for _ in range(3)
+    ]
+    out = torch.zeros_like(inputs[0])
+
+    def linf(adv: Tensor, clean: Tensor, grad: Tensor) -> Tensor:
+        return (
+            adv.add(grad.sign(), alpha=STEP).sub_(clean).clamp_(-EPS, EPS).add_(clean).clamp_(0, 1)
+        )
+
+    def l2(adv: Tensor, clean: Tensor, grad: Tensor) -> Tensor:
+        length = functools.partial(torch.linalg.vector_norm, dim=(1, 2, 3), keepdim=True)
+        offset = (adv - clean).addcmul_(grad, STEP / length(grad))
+        return offset.mul_((EPS / length(offset)).clamp_max(1)).add_(clean).clamp_(0, 1)
+
+    eager: dict[str, Function] = {"in place": linf if norm == "linf" else l2, **_foolbox_step(norm)}
+    ours = functools.partial(rx.ops.pgd_step, step_size=STEP, eps=EPS, norm=norm)
+    words = [t.as_strided((t.numel(),), (1,)).view(torch.float32) for t in (*inputs, out)]
+    label = f"{'x'.join(map(str, shape))} {layout} {norm}"
+    return Case(
+        "PGD step",
+        label,
+        inputs,
+        ours,
+        eager,
+        ["in place"],
+        lambda _: torch.addcmul(*words[:3], out=words[3]),
+        False,
+    )
+
+
+def _foolbox_step(norm: str) -> dict[str, Function]:
+    try:
+        import eagerpy
+        import foolbox
+    except ImportError:
+        return {}
+    attack = foolbox.attacks.LinfPGD() if norm == "linf" else foolbox.attacks.L2PGD()
+
+    def step(*tensors: Tensor) -> Tensor:
+        adv, clean, grad = map(eagerpy.astensor, tensors)
+        moved = adv + STEP * attack.normalize(grad, x=adv, bounds=(0, 1))
+        return attack.project(moved, clean, EPS).clip(0, 1).raw
+
+    return {"Foolbox": step}
+
+
+def cases(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
+    """Conv4 at 32 pixels, and ResNet-50 at 224, whose batch is larger on a GPU."""
+    batch = 32 if device.type == "cpu" else 256
+    maps = (100, 32, 32, 32), (100, 32, 8, 8), (batch, 64, 112, 112), (batch, 2048, 7, 7)
+    for shape, layout in itertools.product(maps, LAYOUTS):
+        yield _bn_case(shape, layout, device, dtype)
+    for sizes in (4, 5, 128), (4, 5, 1600), (600, 5, 640), (4, 20, 2048):
+        yield _proto_case(*sizes, device, dtype)
+    images = (75, 3, 32, 32), (75, 3, 84, 84), (batch, 3, 224, 224)
+    for shape, layout, norm in itertools.product(images, LAYOUTS, ("linf", "l2")):
+        yield _pgd_case(shape, layout, norm, device, dtype)

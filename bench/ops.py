@@ -1,0 +1,157 @@
+"""Each op beside eager PyTorch, torch.compile and the memory floor. Writes JSON, tables, a plot."""
+
+import argparse
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from measure import Work, machine, peak_megabytes, publish, race, table
+from op_cases import Case, Function, cases
+
+from rdfml_ext._support.devices import resolve_device
+from rdfml_ext.ops._backend import retain_freed_memory
+
+LARGE_MEGABYTES = 16  # of input: enough that a call's overhead does not count
+
+
+def contenders(case: Case, backward: bool, device: torch.device, compiled: bool) -> dict[str, Work]:
+    inputs = [x.detach().requires_grad_(backward) for x in case.inputs]
+
+    def call(function: Function) -> Work:
+        if not backward:
+            return lambda: function(*inputs)
+        incoming = torch.randn_like(function(*inputs))
+        return lambda: torch.autograd.grad(function(*inputs), inputs, incoming)
+
+    torch.compiler.reset()
+    functions = {"ours": case.ours, **{f"eager: {name}": f for name, f in case.eager.items()}}
+    for mode in ["default", "reduce-overhead"][: compiled * (2 if device.type == "cuda" else 1)]:
+        for name in case.to_compile:
+            functions[f"compile: {name}, {mode}"] = torch.compile(
+                case.eager[name], mode=mode, dynamic=False
+            )
+    return {name: call(f) for name, f in functions.items()} | {
+        "floor": lambda: case.floor(backward)
+    }
+
+
+def best(result: dict[str, Any], kind: str) -> dict[str, float] | None:
+    found = [times for name, times in result["times"].items() if name.startswith(kind)]
+    return min(found, key=lambda times: times["median"], default=None)
+
+
+def ratios(results: list[dict[str, Any]], kind: str) -> list[float]:
+    return [
+        other["median"] / r["times"]["ours"]["median"] for r in results if (other := best(r, kind))
+    ]
+
+
+def summary(results: list[dict[str, Any]], op: str) -> dict[str, str]:
+    own, row = [r for r in results if r["op"] == op], {"op": op}
+    usual = {
+        "BN loss": "eager: DeepInversion hook",
+        "prototypes": "eager: cdist",
+        "PGD step": "eager: Foolbox",
+    }[op]
+    for column, kind in (
+        ("best eager", "eager"),
+        ("best torch.compile", "compile"),
+        ("usual code", usual),
+    ):
+        if found := ratios(own, kind):
+            row[f"speed-up on {column} (least)"] = (
+                f"{statistics.geometric_mean(found):.1f} ({min(found):.2f})"
+            )
+    over = [
+        1 / ratio for ratio in ratios([r for r in own if r["megabytes"] > LARGE_MEGABYTES], "floor")
+    ]
+    return row | {"time / floor (most)": f"{statistics.geometric_mean(over):.2f} ({max(over):.2f})"}
+
+
+def detail(result: dict[str, Any]) -> dict[str, str]:
+    row = {key: result[key] for key in ("op", "case", "dtype", "pass")}
+    for kind in ("ours", "eager", "compile", "floor"):
+        if times := best(result, kind):
+            row[f"{kind} ms"] = f"{times['median']:.3g} ± {(times['high'] - times['low']) / 2:.1g}"
+            row[f"{kind} MB"] = f"{times['peak_megabytes']:.1f}"
+    del row["floor MB"]
+    return row
+
+
+def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    ops = list(dict.fromkeys(result["op"] for result in results))
+    figure = Figure(figsize=(3.2 * len(ops), 3.2), layout="constrained")
+    for axes, op in zip(
+        figure.subplots(1, len(ops), sharey=True, squeeze=False)[0], ops, strict=True
+    ):
+        own = [result for result in results if result["op"] == op]
+        for kind, label in (("eager", "best eager"), ("compile", "best torch.compile")):
+            if found := ratios(own, kind):
+                axes.loglog(
+                    [result["megabytes"] for result in own], found, "o", alpha=0.6, label=label
+                )
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=op, xlabel="input (MB)")
+    figure.axes[0].set_ylabel("their time / ours")
+    figure.axes[-1].legend(frameon=False)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device")
+    parser.add_argument("--op", action="append", choices=["BN loss", "prototypes", "PGD step"])
+    parser.add_argument("--dtype", action="append", choices=["float32", "bfloat16"])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--no-compile", action="store_true", help="skip torch.compile, which takes minutes"
+    )
+    parser.add_argument(
+        "--retain-memory",
+        action="store_true",
+        help="spare all contenders page faults, as rdfml does",
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"))
+    arguments = parser.parse_args()
+    device, results = resolve_device(arguments.device), []
+    if arguments.retain_memory:
+        retain_freed_memory()
+    torch.manual_seed(0)
+    for dtype in arguments.dtype or ["float32", "bfloat16"]:
+        for case in cases(device, getattr(torch, dtype)):
+            if arguments.op and case.op not in arguments.op:
+                continue
+            for backward in (False, True)[: 1 + case.differentiable]:
+                field = contenders(case, backward, device, not arguments.no_compile)
+                times = race(field, device, arguments.rounds)
+                for name, work in field.items():
+                    times[name]["peak_megabytes"] = peak_megabytes(work, device)
+                passes, size = (
+                    "forward + backward" if backward else "forward",
+                    sum(x.nbytes for x in case.inputs),
+                )
+                results.append(
+                    {
+                        "op": case.op,
+                        "case": case.label,
+                        "dtype": dtype,
+                        "pass": passes,
+                        "megabytes": size / 1e6,
+                        "times": times,
+                    }
+                )
+                print(*detail(results[-1]).values(), sep="  ", flush=True)
+    about = machine(device) | {"retain_memory": arguments.retain_memory}
+    summaries = [summary(results, op) for op in dict.fromkeys(result["op"] for result in results)]
+    publish(
+        arguments.out, "ops", about, results, table(list(map(detail, results))), table(summaries)
+    )
+    plot(results, f"{about['hardware']}, torch {about['torch']}", arguments.out / "ops.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""The same algorithms as a careful user writes them in plain PyTorch, channels-last."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rdfml_ext._support.devices import autocast
+from rdfml_ext.inversion import PyramidImages
+
+
+def conv4(width: int, classes: int | None = None) -> nn.Sequential:
+    model = nn.Sequential()
+    for before, after in itertools.pairwise([3, *[width] * 4]):
+        model.extend(
+            [
+                nn.Conv2d(before, after, 3, padding=1),
+                nn.BatchNorm2d(after),
+                nn.ReLU(),
+                nn.MaxPool2d(2),
+            ]
+        )
+    model.extend([nn.Flatten(), nn.Linear(4 * width, classes) if classes else nn.Identity()])
+    return model.to(memory_format=torch.channels_last)
+
+
+class Pyramid(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.grids = nn.ParameterList(
+            torch.randn(count, 3, 2 << i, 2 << i) * s for i, s in enumerate(PyramidImages.noise)
+        )
+
+    def forward(self) -> Tensor:
+        total = self.grids[0]
+        for grid, weight in list(zip(self.grids, PyramidImages.weights, strict=True))[1:]:
+            total = F.interpolate(total, scale_factor=2, mode="bilinear") + weight * grid
+        return total.sigmoid()
+
+
+class Generator(nn.Module):
+    def __init__(self, count: int, width: int = 64) -> None:
+        super().__init__()
+        self.register_buffer("noise", torch.randn(count, 256))
+        self.register_buffer("labels", F.one_hot(torch.arange(count) % 5).float())
+        self.from_noise, self.from_label = nn.Linear(256, 64 * width), nn.Linear(5, 64 * width)
+        self.body = nn.Sequential(nn.BatchNorm2d(2 * width))
+        for after in (2 * width, width):
+            convolution = nn.Conv2d(2 * width, after, 3, padding=1, bias=False)
+            self.body.extend(
+                [
+                    nn.Upsample(scale_factor=2),
+                    convolution,
+                    nn.BatchNorm2d(after),
+                    nn.LeakyReLU(0.2, True),
+                ]
+            )
+        self.body.extend([nn.Conv2d(width, 3, 3, padding=1), nn.Sigmoid()]).to(
+            memory_format=torch.channels_last
+        )
+
+    def forward(self) -> Tensor:
+        maps = torch.cat([self.from_noise(self.noise), self.from_label(self.labels)], 1).unflatten(
+            1, (-1, 8, 8)
+        )
+        return self.body(maps.contiguous(memory_format=torch.channels_last))
+
+
+def inversion_step(
+    painter: nn.Module, device: torch.device, wrap: Callable = lambda f: f
+) -> Callable[[], None]:
+    teacher, painter = conv4(32, 5).to(device).eval().requires_grad_(False), painter.to(device)
+    optimizer, labels = (
+        torch.optim.Adam(painter.parameters(), fused=True),
+        torch.arange(100, device=device) % 5,
+    )
+    best = {"loss": float("inf")}
+
+    @wrap
+    def judge(x: Tensor) -> Tensor:
+        x, loss = (x - 0.5) / 0.25, 0.0
+        for layer in teacher:
+            if isinstance(layer, nn.BatchNorm2d):
+                mean = x.mean((0, 2, 3))
+                var = (x - mean[:, None, None]).square().mean((0, 2, 3))
+                loss = loss + (mean - layer.running_mean).norm() + (var - layer.running_var).norm()
+            x = layer(x)
+        return loss + F.cross_entropy(x, labels)
+
+    paint = wrap(painter)
+
+    def step() -> None:
+        with autocast(device, "auto"):
+            images = paint()
+            loss = judge(F.pad(images, (4, 4, 4, 4))[..., 3:35, 5:37].flip(-1))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if loss < best["loss"]:
+            best.update(loss=loss.item(), images=images.detach())
+
+    return step
+
+
+def pgd(
+    model: Callable[[Tensor], Tensor], clean: Tensor, labels: Tensor, eps: float, steps: int = 20
+) -> Tensor:
+    adv = (clean + torch.empty_like(clean).uniform_(-eps, eps)).clamp(0, 1)
+    for _ in range(steps):
+        grad = torch.autograd.grad(F.cross_entropy(model(adv.requires_grad_()), labels), adv)[0]
+        adv = (adv.detach() + eps / 4 * grad.sign()).clamp(clean - eps, clean + eps).clamp(0, 1)
+    return model(adv).argmax(1) != labels
+
+
+@torch.no_grad()
+def episode_loop(encoder: Callable[[Tensor], Tensor], images: Tensor, episodes: int) -> float:
+    """`images` is (classes, per_class, 3, H, W) bytes."""
+    scores, labels = [], torch.arange(5, device=images.device).repeat_interleave(15)
+    for _ in range(episodes):
+        task = torch.stack(
+            [
+                images[c, torch.randperm(images.shape[1])[:20]]
+                for c in torch.randperm(len(images))[:5]
+            ]
+        )
+        features = encoder(task.flatten(0, 1) / 255).unflatten(0, (5, 20))
+        distances = torch.cdist(features[:, 5:].flatten(0, 1), features[:, :5].mean(1))
+        scores.append((distances.argmin(1) == labels).float().mean().item())
+    return sum(scores) / episodes

@@ -1,0 +1,108 @@
+"""Peak memory against the size of a pool, and time against the number of ranks."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from measure import machine, publish, table
+
+import rdfml_ext as rx
+
+
+def cost(ranks: int, *arguments: object) -> tuple[float, float]:
+    """The seconds and peak gigabytes of an `rdfml` command, on ranks of one thread each."""
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+    command = [
+        sys.executable,
+        *(torchrun if ranks > 1 else []),
+        "-m",
+        "rdfml_ext",
+        *map(str, arguments),
+        "--device=cpu",
+    ]
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {' '.join(command)}")
+    return time.perf_counter() - start, usage.ru_maxrss / 1e6
+
+
+def memory(folder: Path, data: Path) -> list[dict[str, object]]:
+    """Recovery is cut to one step: that changes its time, and not what is held."""
+    rows: list[dict[str, object]] = []
+    short = ["--set=recovery.images.steps=1", "--set=steps=8", "--set=rounds=1"]
+    for size in 250, 500, 1000:
+        pool = folder / f"pool-{size}"
+        rx.pretrain_pool(
+            rx.load_dataset(data).train, pool, rx.PretrainConfig(size, steps=0), device="cpu"
+        )
+        seconds, gigabytes = cost(
+            1, "train", "distill", "--pool", pool, "--out", folder / f"run-{size}", *short
+        )
+        rows.append({"files": size, "seconds": f"{seconds:.0f}", "peak GB": f"{gigabytes:.2f}"})
+    return rows
+
+
+def ranks(folder: Path, data: Path) -> list[dict[str, object]]:
+    seconds: dict[str, list[float]] = {}
+    for count in 1, 2:
+        pool, run = folder / f"pool-{count}", folder / f"run-{count}"
+        short = ["--set=least_tasks=40", "--set=steps=1000", "--set=rounds=4"]
+        for name, arguments in {
+            "pretrain": ["pretrain", "--data", data, "--out", pool, "--models=8", "--steps=200"],
+            "train distill": ["train", "distill", "--pool", pool, "--out", run, *short],
+            "evaluate --attack pgd": [
+                "evaluate",
+                run,
+                "--data",
+                data,
+                "--shots=5",
+                "--attack=pgd",
+                "--eps=0.1/255",
+            ],
+        }.items():
+            seconds.setdefault(name, []).append(cost(count, *arguments)[0])
+    return [
+        {
+            "command": name,
+            "1 rank (s)": f"{one:.0f}",
+            "2 ranks (s)": f"{two:.0f}",
+            "speed-up": f"{one / two:.2f}",
+        }
+        for name, (one, two) in seconds.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["memory", "ranks"])
+    parser.add_argument("--out", type=Path, default=Path("runs/bench"))
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        data, noise = (
+            Path(folder, "noise.npz"),
+            np.random.default_rng(0).integers(256, size=(1000, 32, 32, 3), dtype=np.uint8),
+        )
+        np.savez(data, images=noise, labels=np.arange(1000) % 20)
+        rows = {"memory": memory, "ranks": ranks}[arguments.what](Path(folder), data)
+    publish(arguments.out, arguments.what, machine(torch.device("cpu")), rows, table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,214 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+from toys import KINDS, flags
+
+from rdfml_ext.cli import main
+from rdfml_ext.training import Run
+
+
+@pytest.fixture(scope="module")
+def folders(data, tmp_path_factory):
+    root = tmp_path_factory.mktemp("images")
+    for part in ("train", "val", "test"):
+        for i, (image, label) in enumerate(data[part]):
+            (root / part / label).mkdir(parents=True, exist_ok=True)
+            Image.fromarray((255 * image).round().byte().permute(1, 2, 0).numpy()).save(
+                root / part / label / f"{i}.png"
+            )
+    return root
+
+
+@pytest.fixture(scope="module")
+def run(folders, pool_folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    assert (
+        main(
+            [
+                "train",
+                "distill",
+                f"--pool={pool_folder}",
+                f"--data={folders}",
+                f"--out={out}",
+                *flags("distill"),
+            ]
+        )
+        == 0
+    )
+    return out
+
+
+@pytest.fixture
+def rdfml(capsys):
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        found = main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed.err if status else printed.out
+
+    return call
+
+
+@pytest.mark.parametrize("method", KINDS)
+def test_train_then_evaluate(method, rdfml, folders, pool_folder, tmp_path):
+    source = [] if method in ("resistance", "random") else ["--pool", pool_folder]
+    rdfml("train", method, *source, "--data", folders, "--out", tmp_path, *flags(method))
+    results = json.loads(rdfml("evaluate", tmp_path, "--data", folders, "--episodes", 4, "--json"))
+    assert [result["shots"] for result in results] == [1, 5]
+    assert 20 < results[1]["last"]["mean"] <= 100
+
+
+@pytest.mark.parametrize(
+    ("method", "unread"), [("teapot", ["train", "test"]), ("resistance", ["test"])]
+)
+def test_training_reads_only_the_classes_that_it_may(
+    method, unread, rdfml, folders, pool_folder, tmp_path
+):
+    spoiled = shutil.copytree(folders, tmp_path / "images")
+    for path in (path for part in unread for path in spoiled.glob(f"{part}/*/*")):
+        path.write_bytes(b"")
+    source = ["--pool", pool_folder, "--select", "rosy"] if method == "teapot" else []
+    assert "val accuracy" in rdfml(
+        "train", method, *source, "--data", spoiled, "--out", tmp_path / "run", *flags(method)
+    )
+
+
+def test_resistance_trains_on_recovered_images(rdfml, pool_folder, tmp_path):
+    rdfml("train", "resistance", "--pool", pool_folder, "--out", tmp_path, *flags("resistance"))
+    assert Run(tmp_path).description()["train"]["classes"][-1] == "3:4"
+
+
+def test_attacks_take_fractions(rdfml, run, folders):
+    command = (
+        "evaluate",
+        run,
+        "--data",
+        folders,
+        "--shots=5",
+        "--episodes=2",
+        "--attack=pgd",
+        "--eps=0",
+        "--eps=8/255",
+    )
+    zero, eight = json.loads(rdfml(*command, "--json"))[0]["attacks"]
+    assert zero["worst"] == zero["clean"]
+    assert eight["eps"] == 8 / 255
+    assert f"{eight['pgd']['mean']:.1f} ±" in rdfml(*command).splitlines()[-1]
+
+
+def test_audit_ignores_names_and_skips_bad_files_only_when_asked(
+    rdfml, folders, pool_folder, tmp_path
+):
+    copied = shutil.copytree(pool_folder, tmp_path / "pool")
+    command = "audit", "--pool", copied, "--data", folders
+    before = json.loads(rdfml(*command, "--json"))
+    (copied / "model_0000.safetensors").rename(copied / "poison.safetensors")
+    (copied / "cut.pt").write_bytes(b"PK")
+    assert "cut.pt" in rdfml(*command, status=2)
+    after = json.loads(rdfml(*command, "--json", "--skip-unreadable"))
+    assert [(v["score"], v["trusted"]) for v in after] == [
+        (v["score"], v["trusted"]) for v in before
+    ]
+    assert "4 of 4 models" in rdfml(
+        *command, "--skip-unreadable", "--sheet", tmp_path / "sheet.html"
+    )
+    assert (tmp_path / "sheet.html").read_text().count("<img") == 4
+
+
+def test_predict_names_the_class(rdfml, run, folders, tmp_path):
+    images = [next(folder.iterdir()) for folder in sorted((folders / "test").iterdir())]
+    for image in images:
+        (tmp_path / image.parent.name).mkdir()
+        shutil.copy(image, tmp_path / image.parent.name)
+    assert rdfml("predict", run, "--support", tmp_path, *images).splitlines() == [
+        f"{i}\t{i.parent.name}" for i in images
+    ]
+
+
+def test_pretrain_and_flags_in_place_of_pool_json(rdfml, folders, tmp_path):
+    rdfml("pretrain", "--data", folders, "--out", tmp_path, "--models=2", "--steps=1")
+    (tmp_path / "pool.json").unlink()
+    assert "--arch" in rdfml("audit", "--pool", tmp_path, "--data", folders, status=2)
+    for architecture in (
+        ["--arch=conv4"],
+        ["--model-class=rdfml_ext.nn:Conv4", "--arch-arg=num_classes=5"],
+    ):
+        assert "of 2 models" in rdfml(
+            "audit", "--pool", tmp_path, "--data", folders, *architecture, "--input-size=32"
+        )
+
+
+def test_report_and_info(rdfml, run, tmp_path):
+    rdfml("report", run, "--out", tmp_path / "page.html")
+    assert "Recovered images" in (tmp_path / "page.html").read_text()
+    assert "cpu backend" in rdfml("info")
+
+
+def test_the_demo(rdfml, tmp_path):
+    printed = rdfml("demo", "--out", tmp_path, "--models=2", "--steps=8")
+    assert [line.split()[0] for line in printed.splitlines() if "±" in line] == [
+        "pool",
+        "TEAPOT",
+        "untrained",
+    ]
+    assert Image.open(tmp_path / "distill/recovered.png").width > 600
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train teapott --out x", "did you mean 'teapot'"),
+        ("train teapot --out x", "needs --pool"),
+        ("train teapot --pool {pool}", "--out"),
+        ("train teapot --pool {pool} --out {run}", "already holds a run"),
+        ("train teapot --pool {pool} --out x --set step=3", "did you mean 'steps'"),
+        ("train teapot --pool {pool} --out x --set steps=many", "steps cannot be 'many'"),
+        ("train teapot --pool {pool} --out x --select rosy", "needs --data"),
+        ("train teapot --pool {pool} --out x --device gpu", "device 'gpu'"),
+        ("evaluate nowhere --data {data}", "not a run"),
+        ("evaluate {run} --data nowhere.npz", "no such file"),
+        ("evaluate {run} --data {data} --attack pgd --eps 8", "8/255"),
+        ("evaluate {run} --data {data} --shots 20", "has 24 images"),
+        (
+            "predict {run} --support {data}/test {run}/run.json",
+            "run.json: cannot be read as an image",
+        ),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_two(
+    command, message, rdfml, run, folders, pool_folder, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    [line] = rdfml(
+        *command.format(run=run, data=folders, pool=pool_folder).split(), status=2
+    ).splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_torchrun_takes_the_same_command(rdfml, run, folders):
+    arguments = [
+        "evaluate",
+        str(run),
+        f"--data={folders}",
+        "--episodes=7",
+        "--device=cpu",
+        "--json",
+    ]
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    result = subprocess.run(
+        [*torchrun, "-m", "rdfml_ext", *arguments], capture_output=True, text=True, check=True
+    )
+    assert result.stdout == rdfml(*arguments)

@@ -1,0 +1,78 @@
+import pytest
+import torch
+from torch import nn
+
+import rdfml_ext as rx
+from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery, critics
+
+
+@pytest.mark.parametrize(
+    "images", [PyramidImages(), GeneratorImages(60, 0.01, width=8)], ids=["pyramid", "generator"]
+)
+def test_the_teacher_recognises_what_is_recovered(images, pool, device):
+    [task] = Recovery(images, per_class=4, flip=False)(pool, [1], 16, 0, device)
+    predicted = pool.load(1, device)(task.images.flatten(0, 1).to(device) / 255).argmax(1).cpu()
+    assert (predicted == task.outputs.repeat_interleave(4)).float().mean() >= 0.9
+
+
+def test_the_images_of_the_lowest_loss_are_kept(pool, device):
+    inverter = Recovery(PyramidImages(steps=3), per_class=2).prepare(
+        pool, [(0, 0)], 16, device, "float32"
+    )
+    inverter.step()
+    first, loss = inverter.best.clone(), inverter.best_loss.clone()
+    inverter.bn_weight = 1000
+    inverter.step()
+    assert torch.equal(inverter.best, first)
+    inverter.bn_weight = 0
+    inverter.step()
+    assert inverter.best_loss < loss
+    assert not torch.equal(inverter.best, first)
+
+
+def test_stacked_teachers_judge_as_they_do_alone(pool, device):
+    teachers = [pool.load(i, device) for i in range(3)]
+    images = torch.rand(3, 6, 3, 16, 16, device=device, requires_grad=True)
+    results = []
+    for critic in (critics.Stacked(teachers), critics.one_by_one(teachers)):
+        logits, losses = critic(images)
+        results.append(
+            (
+                logits,
+                losses,
+                torch.autograd.grad(losses.sum() + sum(map(torch.sum, logits)), images),
+            )
+        )
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_the_inner_loop_reads_no_value_from_the_device(pool, device):
+    inverter = Recovery(per_class=2).prepare(pool, [(0, 0), (1, 1)], 16, device, "float32")
+    inverter.optimizer.step = lambda: None  # Adam keeps its step count on the CPU there.
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        inverter.step()
+    called = {event.name for event in profiler.events()}
+    assert "aten::where" in called
+    assert not called & {"aten::item", "aten::nonzero"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_reaches_the_loss_of_eager_steps(pool):
+    jobs, cuda = [(0, 0), (1, 1)], torch.device("cuda", 0)
+    eager, graphed = (
+        Recovery(PyramidImages(10)).prepare(pool, jobs, 16, cuda, "float32") for _ in range(2)
+    )
+    eager.run()
+    graphed.run(cuda_graph=True)
+    torch.testing.assert_close(graphed.best_loss, eager.best_loss, rtol=0.05, atol=0)
+
+
+def test_without_batchnorm_recovery_warns_once(monkeypatch):
+    monkeypatch.setattr(critics, "_warned", False)
+    pool = rx.ModelPool(
+        [rx.Teacher(nn.Sequential(nn.Flatten(), nn.Linear(768, 3)), input_size=16)] * 2
+    )
+    with pytest.warns(UserWarning, match="image priors") as caught:
+        recovered = rx.recover_images(pool, Recovery(PyramidImages(steps=2), per_class=2), size=16)
+    assert len(caught) == 1
+    assert recovered.classes == ["0:0", "0:1", "0:2", "1:0", "1:1", "1:2"]

@@ -1,0 +1,173 @@
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from toys import same_weights, tiny
+
+import rdfml_ext as rx
+from rdfml_ext.methods import resistance
+from rdfml_ext.methods.co_distillation import GlobalPerturbations, harmonise
+from rdfml_ext.methods.robustness import robust_accuracy
+
+
+@pytest.fixture
+def make(data):
+    return lambda **changes: tiny(
+        "resistance", None, data, {"precision": "float32", **changes}, val=None
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "support_too"), [("similarity", False), ("concept", False), ("concept", True)]
+)
+def test_each_learners_loss(name, support_too, make):
+    method = make(concept_sees_support=support_too)
+    episode, encoder, shots = method._episode(), method.encoders[name].train(), method.config.shots
+    method._attack = lambda objective, clean, *_: clean.flip(-1)
+    natural, robust = method._losses(name, episode)
+
+    seen = episode.images if support_too else episode.images[:, shots:]
+    if name == "concept":
+        classify, features, labels = (
+            method.concept_head,
+            encoder(seen.flatten(0, 1)),
+            episode.classes,
+        )
+    else:
+        embedded = encoder(episode.images.flatten(0, 1)).unflatten(0, (4, -1))
+        features, labels = embedded[:, shots:].flatten(0, 1), torch.arange(4)
+
+        def classify(x):
+            return -method.config.logit_scale * torch.cdist(x, embedded[:, :shots].mean(1)).square()
+
+    p, q = classify(features).softmax(1), classify(encoder(seen.flatten(0, 1).flip(-1))).softmax(1)
+    torch.testing.assert_close(
+        natural, F.nll_loss(p.log(), labels.repeat_interleave(seen.shape[1]))
+    )
+    torch.testing.assert_close(robust, (p * (p / q).log()).sum(1).mean())
+
+
+def test_co_distillation_averages_weights_and_running_statistics(make):
+    method = make(beta=0.9, gamma=0.25, redistribute=False)
+    assert all(same_weights(method.encoder, own) for own in method.encoders.values())
+    before = copy.deepcopy(method.encoder.state_dict())
+    method.step()
+    s, c = (own.state_dict() for own in method.encoders.values())
+    for key, u in method.encoder.state_dict().items():
+        if u.is_floating_point():
+            torch.testing.assert_close(u, 0.9 * before[key] + 0.1 * (0.25 * s[key] + 0.75 * c[key]))
+
+
+@pytest.mark.parametrize(("enabled", "expected"), [(True, [6, 8]), (False, [])])
+def test_redistribution_comes_every_m_steps_from_t(enabled, expected, make):
+    method, equal_at = make(steps=9, redistribute_from=0.5, redistribute=enabled), []
+    while not method.finished:
+        method.step()
+        if all(same_weights(method.encoder, own) for own in method.encoders.values()):
+            equal_at.append(method.steps_done)
+    assert equal_at == expected
+
+
+def test_harmonisation_slows_the_more_robust_learner():
+    assert harmonise(1, math.e**2, 0.5) == pytest.approx(1 - math.tanh(1))
+    assert harmonise(3, 1, 0.5) == harmonise(0, 0, 0.5) == 1
+
+
+@pytest.mark.parametrize(
+    ("enabled", "factor"), [(True, 1 - math.tanh(0.5 * math.log(4))), (False, 1)]
+)
+def test_harmonisation_reaches_the_learning_rate(enabled, factor, make):
+    method = make(harmonise=enabled)
+    losses = method._losses
+    method._losses = lambda name, episode: (
+        losses(name, episode)[0],
+        torch.tensor(1.0 if name == "concept" else 4.0),
+    )
+    method.step()
+    rates = {
+        name: update.optimizer.param_groups[0]["lr"] for name, update in method.updates.items()
+    }
+    assert rates["concept"] / rates["similarity"] == pytest.approx(factor)
+
+
+def test_a_global_perturbation_ascends_the_summed_distance_from_the_class_mean():
+    encoders = [nn.Sequential(nn.Flatten(), nn.Linear(12, 5), nn.Tanh()) for _ in range(3)]
+    images, classes = 0.2 + 0.6 * torch.rand(2, 4, 3, 2, 2), torch.tensor([3, 1])
+    perturbations = GlobalPerturbations(4, 2, torch.device("cpu"))
+    start = perturbations.deltas.uniform_(-0.1, 0.1).clone().requires_grad_()
+    pairs = [(f, own, start[c]) for f in encoders for own, c in zip(images, classes, strict=True)]
+    sum((f(own + delta) - f(own).mean(0)).square().sum() for f, own, delta in pairs).backward()
+    perturbations.advance(encoders, images, classes, 0.05, 0.1)
+    torch.testing.assert_close(
+        perturbations.deltas, (start + 0.05 * start.grad.sign()).clamp(-0.1, 0.1)
+    )
+
+
+def test_global_perturbations_start_pgd_and_are_off_for_single_steps(make, monkeypatch):
+    offsets = []
+    monkeypatch.setattr(
+        resistance, "ascend", lambda _, start, clean, **__: offsets.append(start - clean) or clean
+    )
+    for enabled in (True, False):
+        make(global_perturbation=enabled).step()
+    shared = [torch.allclose(offset[0], offset[1], atol=1e-6) for offset in offsets]
+    assert shared == [True, True, False, False]
+    assert make(attack="rs-fgsm").perturbations is None
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"unify": "prediction-ensemble"},
+        {"unify": "feature-ensemble"},
+        {"unify": "feature-distillation"},
+        {"learners": "similarity", "attack": "n-fgsm"},
+        {"learners": "concept", "attack": "none"},
+        {"encoder.arch": "resnet12", "attack_loss": "cross-entropy", "steps": 2},
+    ],
+    ids=str,
+)
+def test_every_variant_trains_what_it_saves(changes, make, tmp_path):
+    method, images = make(**changes), torch.rand(2, 3, 16, 16)
+    untrained = copy.deepcopy(method.encoder).eval()(images)
+    trained = method.fit(tmp_path)(images)
+    assert not torch.allclose(trained, untrained)
+    assert torch.equal(rx.load_encoder(tmp_path)(images), trained)
+
+
+def test_adversarial_training_gives_robustness(make, data):
+    changes = {
+        "steps": 60,
+        "ways": 12,
+        "flip": False,
+        "eps": 0.06,
+        "encoder.width": 16,
+        "logit_scale": 0.2,
+    }
+    encoders = (make(**changes, attack=attack).fit() for attack in ("none", "rs-fgsm"))
+    natural, robust = (
+        rx.evaluate_robustness(e, data.test, attacks="cw", eps=0.06, episodes=8).worst.mean
+        for e in encoders
+    )
+    assert robust > natural + 3
+
+
+def test_catastrophic_overfitting_gives_a_warning(data):
+    class Overfitted(nn.Module):
+        """Blind to a step of exactly eps from an 8-bit image, and fragile to smaller ones."""
+
+        def forward(self, x):
+            offset = 255 * x - (255 * x).round().detach()
+            blind = offset.abs().flatten(1).median(1).values > 0.39
+            return (x - x.mean((2, 3), keepdim=True) + offset * ~blind.view(-1, 1, 1, 1)).flatten(1)
+
+    with pytest.warns(UserWarning, match="catastrophic overfitting"):
+        robust_accuracy(Overfitted(), data.val, 0.4 / 255, single_step=True)
+
+
+def test_classes_in_both_training_and_validation_are_refused(data):
+    with pytest.raises(rx.InputError, match="in both train and val"):
+        rx.Resistance(data.train, val=data.train)

@@ -1,0 +1,54 @@
+import pytest
+import torch
+from toys import tiny
+
+import rdfml_ext as rx
+from rdfml_ext.methods import Uniform
+
+
+def test_uniform_picks_every_teacher_before_any_again():
+    selector = Uniform(7)
+    assert [sorted(selector.select(7)) for _ in range(3)] == [list(range(7))] * 3
+
+
+def test_rosy_follows_the_reward_less_its_moving_average():
+    rosy = rx.Rosy(3)
+    rosy.update([0], 0.5)
+    assert not rosy.weights.any()
+    rosy.update([0], 0.4)
+    assert rosy.weights[0] < 0 < rosy.weights[1]
+    assert rosy.baseline == pytest.approx(0.49)
+
+
+def test_rosy_finds_the_benign_teachers_in_a_loop_of_ones_own():
+    rosy, rng = rx.Rosy(10), torch.Generator().manual_seed(0)
+    for _ in range(200):
+        chosen = rosy.select(4, rng)
+        rosy.update(chosen, 0.3 + 0.05 * sum(teacher < 3 for teacher in chosen))
+    assert rosy.rsr(range(3)) > 0.95
+
+
+@pytest.mark.parametrize("name", ["teapot", "purer", "distill"])
+def test_methods_reward_the_selector_and_record_it(name, pool, data):
+    rosy, records = rx.Rosy(len(pool)), []
+    tiny(name, pool, data, {"rounds": 4} if name == "distill" else {}, select=rosy).fit(
+        callback=records.append
+    )
+    assert rosy.weights.any()
+    assert records[-1]["teacher_probabilities"] == pytest.approx(
+        rosy.probabilities.tolist(), abs=1e-6
+    )
+
+
+def test_rejected_teachers_stay_out_of_the_memory(pool, data):
+    untrained = rx.ModelPool(
+        rx.Teacher(rx.nn.Conv4(4, 5, input_size=16), input_size=16) for _ in range(8)
+    )
+    method = tiny("teapot", pool + untrained, data, select="rosy")
+    method.fit()
+    assert {task.teacher for task in method.memory.tasks} == {0, 1, 2, 3}
+
+
+def test_rosy_needs_validation_data(pool):
+    with pytest.raises(rx.InputError, match="validation data"):
+        rx.Teapot(pool, select="rosy")

@@ -1,0 +1,92 @@
+import pytest
+import torch
+from torch import nn
+from toys import snapshot, tiny
+
+import rdfml_ext as rx
+from rdfml_ext.inversion import RecoveredTask
+from rdfml_ext.methods.memory import MemoryBank
+from rdfml_ext.methods.plateau import Plateau
+
+LONGER = {
+    "steps": 60,
+    "validate_every": 60,
+    "encoder.width": 16,
+    "recovery.images.steps": 15,
+    "recovery.flip": False,
+}
+
+
+@pytest.mark.parametrize("learner", ["protonet", "anil", "maml"])
+def test_every_learner_beats_its_untrained_start(learner, pool, data):
+    changes = {
+        **LONGER,
+        "learner": rx.Teapot.preset("fast", learner).learner,
+        "opening_tasks": 4,
+        "task_budget": 4,
+    }
+    method = tiny("teapot", pool, data, {**changes, "recovery.per_class": 10}, val=None)
+    untrained = rx.evaluate(method.encoder, data.test, episodes=20).mean
+    assert rx.evaluate(method.fit(), data.test, episodes=20).mean > untrained + 10
+
+
+def steps_that_recover(method):
+    counts = [0] + [method.step()["tasks_recovered"] for _ in range(method.total_steps)]
+    return [step for step in range(method.total_steps) if counts[step + 1] > counts[step]]
+
+
+def test_new_tasks_come_when_validation_stalls(pool, data):
+    method, scores = tiny("teapot", pool, data, {"patience": 2}), iter([1, 2, 3, 3, 3, 4, 4, 5, 6])
+    method._val_accuracy = lambda: next(scores)
+    assert steps_that_recover(method) == [0, 5]
+
+
+def test_without_validation_they_come_at_a_fixed_interval(pool, data):
+    assert steps_that_recover(tiny("teapot", pool, data, {"patience": 3}, val=None)) == [0, 3, 6]
+
+
+def test_the_paper_preset_runs(pool, data):
+    small = {
+        "steps": 2,
+        "recovery.images.steps": 1,
+        "recovery.images.width": 4,
+        "encoder.input_size": 16,
+    }
+    method = rx.Teapot(pool, config=rx.Teapot.preset("paper").replace(small), device="cpu")
+    assert steps_that_recover(method) == [0]
+
+
+def task(teacher):
+    """Each pixel holds ten times the teacher plus the output."""
+    values = 10 * teacher + torch.arange(3, dtype=torch.uint8)
+    return RecoveredTask(teacher, torch.arange(3), values.view(3, 1, 1, 1, 1).expand(3, 4, 3, 2, 2))
+
+
+def test_replay_draws_distinct_classes_across_the_latest_tasks():
+    memory = MemoryBank(capacity=3)
+    memory.add([task(0), task(1), task(2), task(2)])
+    values = (
+        255 * memory.interpolated(20, 5, 2, torch.Generator().manual_seed(0))[..., 0, 0, 0]
+    ).round()
+    assert torch.equal(values[..., 0], values[..., 1])
+    assert all(len(row.unique()) == 5 for row in values)
+    assert values.unique().tolist() == [10, 11, 12, 20, 21, 22]
+
+
+def test_a_plateau_counts_misses_in_a_row():
+    plateau, reached = Plateau(), []
+    for score in [1, 0, 2, 2, 1, 1]:
+        plateau.observe(score)
+        reached.append(plateau.reached(2))
+    assert reached == [False, False, False, False, True, False]
+
+
+@pytest.mark.parametrize("name", ["teapot", "distill", "resistance"])
+def test_the_student_can_be_any_module(name, pool, data, tmp_path):
+    student = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Dropout(0.1), nn.GELU())
+    before, images = snapshot(student), torch.rand(2, 3, 16, 16)
+    trained = tiny(name, pool, data, student=student).fit(tmp_path)
+    assert torch.equal(rx.load_encoder(tmp_path, student=student)(images), trained(images))
+    assert snapshot(student) == before
+    with pytest.raises(rx.InputError, match="student="):
+        rx.load_encoder(tmp_path)

@@ -1,0 +1,75 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import rdfml_ext as rx
+from rdfml_ext.nn.augment import Jitter
+from rdfml_ext.nn.block import fuse_blocks
+from rdfml_ext.nn.encoder import EncoderSpec
+from rdfml_ext.nn.generator import ConditionalGenerator, UpsampleConv
+
+
+def test_training_with_and_without_the_kernels_ends_alike(native, device):
+    first = rx.nn.Conv4(6, 3, input_size=16).to(device, torch.float64)
+    models = {"native": first, "reference": copy.deepcopy(first)}
+    x, y = torch.randn(9, 3, 16, 16).to(device, torch.float64), torch.arange(9, device=device) % 3
+    for backend, model in models.items():
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        with rx.use_backend(backend):
+            for _ in range(5):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+    torch.testing.assert_close(*(model.state_dict() for model in models.values()))
+
+
+@pytest.mark.parametrize(
+    ("pool", "fused"), [(nn.MaxPool2d(2), 1), (nn.MaxPool2d(3, 2), 0), (nn.AvgPool2d(2), 0)]
+)
+def test_only_the_exact_pattern_is_fused(pool, fused):
+    model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5), nn.ReLU(), pool).eval()
+    x = torch.randn(2, 3, 9, 9)
+    expected = model(x)
+    assert fuse_blocks(model) == fused
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_hooks_inside_a_block_still_run():
+    model, seen = rx.nn.Conv4(4, input_size=16), []
+    model.features[0].bn.register_forward_hook(lambda _, __, output: seen.append(output.shape))
+    model(torch.rand(2, 3, 16, 16))
+    assert seen == [(2, 4, 16, 16)]
+
+
+def test_the_transposed_convolution_equals_upsampling_and_convolving():
+    layer, x = UpsampleConv(3, 4), torch.randn(2, 3, 5, 6)
+    torch.testing.assert_close(
+        layer(x), F.conv2d(F.interpolate(x, scale_factor=2), layer.weight, padding=1)
+    )
+
+
+def test_the_generator_depends_on_the_label():
+    images = ConditionalGenerator(2, 16, 4, 8)(torch.randn(1, 8).expand(2, -1), torch.arange(2))
+    assert images.shape == (2, 3, 16, 16)
+    assert not torch.equal(*images)
+
+
+@pytest.mark.parametrize(
+    ("arch", "size", "features"),
+    [("conv4", 32, 256), ("conv4", 84, 1600), ("resnet12", 32, 640), ("resnet12", 84, 640)],
+)
+def test_the_papers_feature_sizes(arch, size, features):
+    encoder = rx.nn.Encoder(EncoderSpec(arch, 64, size))
+    assert encoder(torch.rand(2, 1, 40, 50)).shape == (2, features)
+
+
+@given(size=st.integers(8, 20), seed=st.integers(0, 99))
+def test_a_shift_is_the_same_with_and_without_gradients(size, seed):
+    jitter = Jitter.draw((3,), size, torch.Generator().manual_seed(seed), reach=size // 4)
+    images = torch.rand(3, 2, size, size)
+    torch.testing.assert_close(jitter(images), jitter(images.clone().requires_grad_()))

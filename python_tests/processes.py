@@ -1,0 +1,81 @@
+"""What tests run in other processes, which are forked from a server that has torch imported."""
+
+import functools
+import importlib
+import itertools
+import multiprocessing
+import signal
+
+import torch
+import torch.distributed as dist
+from toys import shapes, tiny
+
+import rdfml_ext as rx
+
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(["rdfml_ext", "torch._dynamo"])
+
+
+def exit_codes(target, *arguments, ranks=None):
+    """Run `target(*arguments)` alone, or on gloo ranks that meet in the file `ranks`."""
+    calls = (
+        [(_as_rank, (rank, ranks, target, arguments)) for rank in range(2)]
+        if ranks
+        else [(target, arguments)]
+    )
+    processes = [forks.Process(target=function, args=args, daemon=True) for function, args in calls]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(120)
+    return [process.exitcode for process in processes]
+
+
+def _as_rank(rank, file, target, arguments):
+    dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+    target(*arguments)
+    dist.destroy_process_group()
+
+
+def _kill_at(function, call):
+    module, kind, name = function.replace(":", ".").rsplit(".", 2)
+    owner, calls = getattr(importlib.import_module(module), kind), itertools.count(1)
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def deadly(*args, **kwargs):
+        if next(calls) == call:
+            signal.raise_signal(signal.SIGKILL)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, deadly)
+
+
+def train(name, pool_folder, out, function=None, call=None):
+    """The last rank dies by SIGKILL at the given call of a "module:Class.method"."""
+    rank = dist.get_rank() if dist.is_initialized() else None
+    method = tiny(name, rx.ModelPool.from_folder(pool_folder), rx.load_dataset(shapes(), "auto"))
+    if function and rank != 0:
+        _kill_at(function, call)
+    if rank == 1:
+        rx.training.run.write_atomically = rx.training.storage.write_atomically = (
+            None  # It must not write.
+        )
+    torch.save(method.fit(out, resume=True, save_every=0).state_dict(), f"{out}.{rank}.pt")
+
+
+def shared_work(pool_folder, out):
+    pool, data = rx.ModelPool.from_folder(pool_folder), rx.load_dataset(shapes(), "auto")
+    recovery, encoder = (
+        rx.inversion.Recovery(rx.inversion.PyramidImages(3), per_class=2),
+        pool[0].load(),
+    )
+    config = rx.PretrainConfig(3, steps=2, width=4, input_size=16)
+    results = [
+        rx.recover_images(pool, recovery, size=16, device="cpu").load(torch.arange(40)).tolist(),
+        rx.evaluate(encoder, data.test, episodes=9),
+        rx.evaluate_robustness(encoder, data.test, episodes=3),
+        rx.audit(pool, data.val, device="cpu"),
+        rx.pretrain_pool(data.train, out, config, device="cpu").describe(),
+    ]
+    (out / "results").write_text(repr(results))
