@@ -16,6 +16,7 @@ from rdfml_ext.methods import (
     Random,
     Resistance,
     Rosy,
+    Selector,
     Teapot,
 )
 from rdfml_ext.nn import BNStatLoss
@@ -40,6 +41,7 @@ __all__ = [
     "Random",
     "Resistance",
     "Rosy",
+    "Selector",
     "Teacher",
     "Teapot",
     "attacks",

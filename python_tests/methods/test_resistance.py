@@ -138,6 +138,7 @@ def test_every_variant_trains_what_it_saves(changes, make, tmp_path):
     assert torch.equal(rx.load_encoder(tmp_path)(images), trained)
 
 
+@pytest.mark.filterwarnings("ignore:catastrophic")
 def test_adversarial_training_gives_robustness(make, data):
     changes = {
         "steps": 60,
@@ -146,6 +147,7 @@ def test_adversarial_training_gives_robustness(make, data):
         "eps": 0.06,
         "encoder.width": 16,
         "logit_scale": 0.2,
+        "validate_every": 60,
     }
     encoders = (make(**changes, attack=attack).fit() for attack in ("none", "rs-fgsm"))
     natural, robust = (

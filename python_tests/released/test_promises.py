@@ -15,6 +15,7 @@ import typer
 
 import rdfml_ext as rx
 from rdfml_ext.cli import app, main
+from rdfml_ext.cli.train import METHODS
 
 HERE = Path(__file__).parent
 
@@ -39,6 +40,8 @@ def surface():
                         member[0] != "_" or member in ("__init__", "__call__")
                     ):
                         yield f"{path}.{member}{parameters(function)}"
+    for name, kind in METHODS.items():
+        yield f"settings of {name}: " + " ".join(vars(kind.presets["fast"]))
     for name, command in typer.main.get_command(app).commands.items():
         yield f"rdfml {name} " + " ".join(
             flag for p in command.params for flag in p.opts + p.secondary_opts

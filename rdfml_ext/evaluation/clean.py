@@ -12,7 +12,8 @@ from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.data import Episodes, ImageSet, sample_episodes
-from rdfml_ext.learners import Head, Learner, learner_for
+from rdfml_ext.learners import Head, Learner
+from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.nn import Encoder
 
 _PIXELS_A_BATCH = 128 * 32 * 32  # A small network's activations then stay in cache.

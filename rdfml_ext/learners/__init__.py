@@ -3,7 +3,6 @@
 from rdfml_ext.learners.base import Head, Learner
 from rdfml_ext.learners.classifier import FewShotClassifier
 from rdfml_ext.learners.heads import Anil, Ensemble, LogisticRegression, ProtoNet
-from rdfml_ext.learners.registry import learner_for, make_learner
 from rdfml_ext.learners.tuning import FineTune, Maml
 
 __all__ = [
@@ -16,6 +15,4 @@ __all__ = [
     "LogisticRegression",
     "Maml",
     "ProtoNet",
-    "learner_for",
-    "make_learner",
 ]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from rdfml_ext._support.devices import eval_mode
+from rdfml_ext._support.devices import batch_statistics
 from rdfml_ext.learners.base import Learner, Scorer, embed, mix_tasks
 
 
@@ -47,7 +47,7 @@ class _Adapted:
 class Maml(Learner):
     """Gradient descent on the whole encoder and a linear head.
 
-    Outside meta-training, the inner steps use BatchNorm's running statistics, as predictions do.
+    BatchNorm uses the support set's statistics in the inner steps, and running ones to predict.
     Mixing tasks mixes their images, since there is no one embedding to mix.
     """
 
@@ -58,7 +58,7 @@ class Maml(Learner):
     first_order: bool = False
 
     def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
-        with torch.inference_mode(False), torch.enable_grad(), eval_mode(encoder):
+        with torch.inference_mode(False), torch.enable_grad(), batch_statistics(encoder):
             weights = {name: p.detach().requires_grad_() for name, p in encoder.named_parameters()}
             adapted = _Adapted(encoder, weights, ways)
             for _ in range(self.test_steps):
@@ -85,7 +85,7 @@ class Maml(Learner):
             adapted = _Adapted(encoder, weights, ways)
             for _ in range(self.train_steps):
                 adapted.descend(known, own, self.inner_lr, not self.first_order)
-            logits.append(adapted(unknown).float())
+            logits.append(adapted(unknown))
         return torch.stack(logits)
 
 

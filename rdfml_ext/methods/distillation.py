@@ -58,7 +58,7 @@ class DistillationConfig(Config):
     encoder: EncoderSpec = field(
         default_factory=lambda: EncoderSpec(width=(32, 32, 48, 32), projection=64, normalize=True)
     )
-    optimisation: Optimisation = field(default_factory=Optimisation)
+    optimisation: Optimisation = field(default_factory=lambda: Optimisation(weight_decay=0.05))
     recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID))
     least_tasks: int = 100
     tasks_a_step: int = 4
@@ -70,7 +70,7 @@ class DistillationConfig(Config):
     labellers_a_round: int = 50
     temperature: float = 4.0
     balance: int = 100
-    whitening: float = 0.2
+    whitening: float = 0.3
     batch: int = 64
     mix: float = 0.5
     fade: float = 0.8
@@ -87,7 +87,7 @@ class DistillationConfig(Config):
 
 
 _FAST = DistillationConfig()
-_ROBUST = {"robust_weight": 4.0, "steps": 5000}
+_ROBUST = {"robust_weight": 4.0, "steps": 9000}
 
 
 class _Lessons:

@@ -16,7 +16,8 @@ from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data import ImageSet
 from rdfml_ext.evaluation import evaluate
-from rdfml_ext.learners import Head, Learner, learner_for
+from rdfml_ext.learners import Head, Learner
+from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.nn.block import ConvBlock
 from rdfml_ext.nn.encoder import CUSTOM, Encoder, EncoderSpec
 from rdfml_ext.training.loop import Loop

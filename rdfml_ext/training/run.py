@@ -20,7 +20,7 @@ from rdfml_ext._support.files import (
     write_json,
 )
 from rdfml_ext._support.seeds import seeded
-from rdfml_ext.learners import make_learner
+from rdfml_ext.learners.registry import make_learner
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
 from rdfml_ext.pool.checkpoints import match_weights
 from rdfml_ext.training.settings import differences, override
