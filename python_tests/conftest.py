@@ -77,6 +77,7 @@ def pool(pool_folder):
 @pytest.fixture(scope="session")
 def real_data():
     """A folder with pools/cifar-fs, pools/off-domain and cifar100.npz."""
-    if "RDFML_TEST_DATA" not in os.environ:
-        pytest.skip("RDFML_TEST_DATA is not set")
-    return Path(os.environ["RDFML_TEST_DATA"])
+    folder = Path(os.environ.get("RDFML_TEST_DATA", ""))
+    if not (folder / "cifar100.npz").exists():
+        pytest.skip("RDFML_TEST_DATA names no folder with cifar100.npz")
+    return folder

@@ -92,25 +92,23 @@ void forward(const ProtoForward& a) {
   using A = Acc<T>;
   const int64_t queries = a.shape.queries, ways = a.shape.ways, features = a.shape.features;
   A* norms = static_cast<A*>(a.inverse_norms);
-  parallel_for(
-      a.shape.batch * ways, ceil_div(a.shape.supports, ways) * features, [=](int64_t task) {
-        const int64_t b = task / ways, k = task % ways;
-        A* mean = static_cast<A*>(a.prototypes) + task * features;
-        class_mean<T>(a, b, k, mean);
-        if (Cosine)
-          norms[b * (queries + ways) + queries + k] = inverse_norm(sum_squares(mean, features));
-      });
+  const int64_t class_cost = ceil_div(a.shape.supports, ways) * features;
+  parallel_for(a.shape.batch * ways, class_cost, [=](int64_t task) {
+    const int64_t b = task / ways, k = task % ways;
+    A* mean = static_cast<A*>(a.prototypes) + task * features;
+    class_mean<T>(a, b, k, mean);
+    if (Cosine)
+      norms[b * (queries + ways) + queries + k] = inverse_norm(sum_squares(mean, features));
+  });
   const int64_t tiles = ceil_div(queries, kQueryTile);
-  parallel_for(a.shape.batch * tiles, kQueryTile * features * ceil_div(ways, kClassTile),
-               [=](int64_t task) {
-                 const int64_t b = task / tiles, first = task % tiles * kQueryTile;
-                 for (int64_t q = first; Cosine && q < lesser(queries, first + kQueryTile); ++q) {
-                   norms[b * (queries + ways) + q] =
-                       inverse_norm(sum_squares(a.query.row<T>(b, q), features));
-                 }
-                 for (int64_t k = 0; k < ways; k += kClassTile)
-                   logit_tile<T, Cosine>(a, b, first, k);
-               });
+  const int64_t tile_cost = kQueryTile * features * ceil_div(ways, kClassTile);
+  parallel_for(a.shape.batch * tiles, tile_cost, [=](int64_t task) {
+    const int64_t b = task / tiles, first = task % tiles * kQueryTile;
+    for (int64_t q = first; Cosine && q < lesser(queries, first + kQueryTile); ++q) {
+      norms[b * (queries + ways) + q] = inverse_norm(sum_squares(a.query.row<T>(b, q), features));
+    }
+    for (int64_t k = 0; k < ways; k += kClassTile) logit_tile<T, Cosine>(a, b, first, k);
+  });
 }
 
 // Writes the gradient of Count queries over a span of features, and adds theirs to the prototypes'.
@@ -142,6 +140,32 @@ void query_gradients(const ProtoBackward& a, const PairWeights<Acc<T>>* all_weig
   });
 }
 
+// Both gradients of one task, over a span of features.
+template <class T, bool Cosine>
+void span_gradients(const ProtoBackward& a, const PairWeights<Acc<T>>* weights, int64_t b,
+                    int64_t first, int64_t width, Acc<T>* grad_prototypes) {
+  const int64_t supports = a.shape.supports, queries = a.shape.queries, ways = a.shape.ways;
+  std::memset(grad_prototypes, 0, ways * width * sizeof(Acc<T>));
+  int64_t q = 0;
+  for (; q + 4 <= queries; q += 4) {
+    query_gradients<T, Cosine, 4>(a, weights, b, q, first, width, grad_prototypes);
+  }
+  for (; q < queries; ++q) {
+    query_gradients<T, Cosine, 1>(a, weights, b, q, first, width, grad_prototypes);
+  }
+  const int64_t* labels = a.labels + b * supports;
+  for (int64_t k = 0; k < ways; ++k) {
+    const Acc<T> share = Acc<T>{1} / class_size(labels, supports, k);
+    for (int64_t s = 0; s < supports; ++s) {
+      if (labels[s] != k) continue;
+      T* out = static_cast<T*>(a.grad_support) + (b * supports + s) * a.shape.features + first;
+      for_each_vector<T>(width, [&](int64_t d, int64_t n) RDFML_INLINE_LAMBDA {
+        store(out + d, load(grad_prototypes + k * width + d, n) * share, n);
+      });
+    }
+  }
+}
+
 template <class T, bool Cosine>
 void backward(const ProtoBackward& a, Context& context) {
   using A = Acc<T>;
@@ -159,34 +183,15 @@ void backward(const ProtoBackward& a, Context& context) {
   const int64_t span = lesser(features, greater(64, 4096 / ways / 64 * 64));
   const int64_t spans = ceil_div(features, span);
   const Partition jobs(batch * spans, 1);
+  const int64_t cost = jobs.step * span * (queries + supports) * ceil_div(ways, kClassTile);
   A* buffers = context.scratch<A>(jobs.parts * ways * span);
-  parallel_for(jobs.parts, jobs.step * span * (queries + supports) * ceil_div(ways, kClassTile),
-               [=](int64_t part) {
-                 A* grad_prototypes = buffers + part * ways * span;
-                 for (int64_t job = jobs.begin(part); job < jobs.end(part); ++job) {
-                   const int64_t b = job / spans, first = job % spans * span,
-                                 width = lesser(span, features - first);
-                   std::memset(grad_prototypes, 0, ways * width * sizeof(A));
-                   int64_t q = 0;
-                   for (; q + 4 <= queries; q += 4) {
-                     query_gradients<T, Cosine, 4>(a, weights, b, q, first, width, grad_prototypes);
-                   }
-                   for (; q < queries; ++q)
-                     query_gradients<T, Cosine, 1>(a, weights, b, q, first, width, grad_prototypes);
-                   const int64_t* labels = a.labels + b * supports;
-                   for (int64_t k = 0; k < ways; ++k) {
-                     const A share = A{1} / class_size(labels, supports, k);
-                     for (int64_t s = 0; s < supports; ++s) {
-                       if (labels[s] != k) continue;
-                       T* out =
-                           static_cast<T*>(a.grad_support) + (b * supports + s) * features + first;
-                       for_each_vector<T>(width, [&](int64_t d, int64_t n) RDFML_INLINE_LAMBDA {
-                         store(out + d, load(grad_prototypes + k * width + d, n) * share, n);
-                       });
-                     }
-                   }
-                 }
-               });
+  parallel_for(jobs.parts, cost, [=](int64_t part) {
+    for (int64_t job = jobs.begin(part); job < jobs.end(part); ++job) {
+      const int64_t first = job % spans * span, width = lesser(span, features - first);
+      span_gradients<T, Cosine>(a, weights, job / spans, first, width,
+                                buffers + part * ways * span);
+    }
+  });
 }
 
 }  // namespace

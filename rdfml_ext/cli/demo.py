@@ -63,7 +63,7 @@ def demo(
         "recovery.flip": flip,
     }
     teapot = Teapot.preset().replace(shared, opening_tasks=models, task_budget=models)
-    distillation = PoolDistillation.preset().replace(shared, least_tasks=models)
+    distillation = PoolDistillation.preset().replace(shared, least_tasks=models, rounds=6)
     for label, method in (
         ("TEAPOT", Teapot(pool, val=splits.val, config=teapot, seed=seed, device=target)),
         (

@@ -20,9 +20,8 @@ from rdfml_ext.pool import ModelPool
 
 IMAGES_A_CLASS, MOST_CLASSES, EPISODES, UNTRAINED_NETWORKS = 60, 32, 300, 8
 _LEAST_DEVIATIONS = 3  # By which a trusted model beats the untrained networks.
-_LEAST_SHARE = (
-    0.4  # Of a typical gain. Below a half, since benign models scatter more than poor ones.
-)
+# Of a typical gain. Below a half, since benign models scatter more than poor ones.
+_LEAST_SHARE = 0.4
 
 
 class Verdict(NamedTuple):

@@ -138,7 +138,7 @@ class PoolDistillation(DataFreeMethod[DistillationConfig]):
 
     @classmethod
     def preset(cls, name: str = "fast", robust: bool = False) -> DistillationConfig:
-        """ "fast", or "paper": the TEAPOT paper's generator and number of steps, for a GPU."""
+        """A preset: "fast", or "paper", with the TEAPOT paper's generator and number of steps."""
         check_choice("preset", name, cls.presets)
         config = cls.presets[name]
         if not robust:

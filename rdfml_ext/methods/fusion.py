@@ -29,9 +29,11 @@ class FusionConfig(Config):
 
 @dataclass(frozen=True)
 class DroConfig(FusionConfig):
-    """Attributes:
-    embedding, hidden: The sizes of a teacher's embedding and of the hyper-network.
-    ascent_steps, ascent_lr, penalty: The search for a worse embedding nearby.
+    """The defaults are the `fast` preset.
+
+    Attributes:
+        embedding, hidden: The sizes of a teacher's embedding and of the hyper-network.
+        ascent_steps, ascent_lr, penalty: The search for a worse embedding nearby.
     """
 
     steps: int = 300

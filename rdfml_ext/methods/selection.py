@@ -13,6 +13,9 @@ from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext.evaluation import audit
 from rdfml_ext.pool import ModelPool
 
+# A teacher ten points better is picked 1.6 times as often: a preference that keeps the variety.
+_WEIGHT_A_POINT = 0.05
+
 
 class Selector(ABC):
     """Picks teachers by their index in a pool.
@@ -154,7 +157,3 @@ class Rosy(Selector):
 
     def _log_probabilities(self) -> Tensor:
         return self.weights.masked_fill(~self.trusted, -torch.inf).log_softmax(0)
-
-
-# A teacher ten points better is picked 1.6 times as often: a preference that keeps the variety.
-_WEIGHT_A_POINT = 0.05
