@@ -35,6 +35,7 @@ target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020a000
 target_link_libraries(stable_torch INTERFACE "${torch_lib}_cpu${CMAKE_SHARED_LIBRARY_SUFFIX}")
 
 set(ops bn_stats block proto pgd)
+set(cpu_only_ops thin_conv winograd)
 function(op_sources result folder suffix)
   list(TRANSFORM ARGN REPLACE "(.+)" "csrc/${folder}/\\1.${suffix}" OUTPUT_VARIABLE files)
   set(${result} ${files} PARENT_SCOPE)
@@ -42,8 +43,8 @@ endfunction()
 
 add_library(rdfml_isa SHARED csrc/cpu/isa.cpp)
 
-op_sources(bindings binding cpp tensors schemas ${ops} thin_conv)
-op_sources(kernels cpu cpp ${ops} thin_conv)
+op_sources(bindings binding cpp tensors schemas ${ops} ${cpu_only_ops})
+op_sources(kernels cpu cpp ${ops} ${cpu_only_ops})
 add_library(rdfml_cpu SHARED ${bindings} csrc/cpu/runtime.cpp)
 target_link_libraries(rdfml_cpu PRIVATE stable_torch rdfml_isa)
 

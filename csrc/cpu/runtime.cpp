@@ -2,11 +2,14 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <vector>
+
 #include "common/block.h"
 #include "common/bn_stats.h"
 #include "common/pgd.h"
 #include "common/proto.h"
 #include "common/thin_conv.h"
+#include "common/winograd.h"
 #include "cpu/isa.h"
 
 namespace rdfml {
@@ -15,6 +18,15 @@ void parallel_ranges(int64_t tasks, int64_t grain, RangeFunction function, const
   if (tasks <= grain) return function(closure, 0, tasks);
   torch::stable::parallel_for(0, tasks, grain,
                               [=](int64_t begin, int64_t end) { function(closure, begin, end); });
+}
+
+float* thread_workspace(int64_t count) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(greater(lines.size(), ceil_div(count, 16)));
+  return reinterpret_cast<float*>(lines.data());
 }
 
 template <class Args>
@@ -43,5 +55,7 @@ template void launch(const ProtoForward&, Context&);
 template void launch(const ProtoBackward&, Context&);
 template void launch(const PgdStep&, Context&);
 template void launch(const ThinConv&, Context&);
+template void launch(const WinogradConv&, Context&);
+template void launch(const WinogradWeightGrad&, Context&);
 
 }  // namespace rdfml

@@ -33,6 +33,9 @@ void parallel_for(int64_t tasks, int64_t cost, const F& body) {
   parallel_ranges(tasks, ceil_div(kElementsPerThread, greater(cost, 1)), range, &body);
 }
 
+// Room for `count` floats that this thread keeps from call to call, so that it is still in cache.
+float* thread_workspace(int64_t count);
+
 // Cuts [0, size) into parts. The cut follows from the shape alone, so sums come out with the same
 // bits on any number of threads.
 struct Partition {

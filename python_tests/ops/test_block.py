@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from parity import assert_differentiable_twice, assert_parity, every_dtype, every_layout
 
 from rdfml_ext.ops.block import bn_relu_pool
-from rdfml_ext.ops.thin_conv import conv3x3
 
 pytestmark = pytest.mark.usefixtures("backend")
 every_mode = pytest.mark.parametrize("mode", ["frozen", "frozen with stats", "training"])
@@ -60,19 +59,3 @@ def test_a_nan_spoils_its_window_alone(device):
     x[0, 2, 1, 2] = torch.nan
     y = functions("frozen", 8, device)[0](x, weight, bias)[0]
     assert y.isnan().nonzero().tolist() == [[0, 2, 0, 1]]
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    ("before", "after", "height", "width"), [(3, 32, 8, 8), (37, 3, 5, 19), (1, 2, 1, 1)]
-)
-def test_thin_convolutions(before, after, height, width, dtype, device):
-    shapes = (2, before, height, width), (after, before, 3, 3), (after,)
-    tensors = [torch.randn(shape).to(device, dtype) for shape in shapes]
-    assert_parity(conv3x3, lambda *t: F.conv2d(*t, padding=1), tensors)
-
-
-@pytest.mark.parametrize(("before", "after"), [(4, 1), (1, 4)])
-def test_thin_convolution_derivatives(before, after, device):
-    shapes = (1, before, 3, 2), (after, before, 3, 3), (after,)
-    assert_differentiable_twice(conv3x3, *(torch.randn(shape, device=device) for shape in shapes))

@@ -11,7 +11,7 @@ from rdfml_ext import ops
 from rdfml_ext.ops._backend import extension, set_instruction_set
 from rdfml_ext.ops._native import kernels
 from rdfml_ext.ops.block import bn_relu_pool
-from rdfml_ext.ops.thin_conv import conv3x3
+from rdfml_ext.ops.conv import conv3x3
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -179,7 +179,10 @@ def test_opcheck(layout, device):
         "pgd_step_into": (x.clone(), *step),
     }
     if x.is_cpu:
+        wide = laid_out(torch.rand(2, 32, 6, 6), "channels-last")
         calls["thin_conv"] = last, torch.rand(3, 4, 3, 3)
+        calls["winograd"] = wide, torch.rand(3, 3, 32, 64), None, 1
+        calls["winograd_weight_grad"] = wide, wide, 0
     for name, arguments in calls.items():
         assert set(torch.library.opcheck(getattr(kernels, name).default, arguments).values()) == {
             "SUCCESS"

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from rdfml_ext.ops import channel_moments
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops.block import bn_relu_pool
-from rdfml_ext.ops.thin_conv import conv3x3
+from rdfml_ext.ops.conv import conv3x3
 
 StatsHook = Callable[[nn.BatchNorm2d, Tensor], None]
 

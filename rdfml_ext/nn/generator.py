@@ -1,27 +1,20 @@
 """TEAPOT's conditional generator."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rdfml_ext.ops.thin_conv import conv3x3
+from rdfml_ext.ops.conv import conv3x3
 
 
 class UpsampleConv(nn.Module):
-    """Nearest upsampling by two, then a 3x3 convolution without bias.
-
-    Computed as the equal stride-2 transposed convolution with a 4x4 kernel, which takes 2.25 times
-    fewer operations and never builds the upsampled tensor.
-    """
+    """Nearest upsampling by two, then a 3x3 convolution without bias."""
 
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(after, before, 3, 3).normal_(0, 0.02))
 
     def forward(self, x: Tensor) -> Tensor:
-        padded = F.pad(self.weight.transpose(0, 1).flip(2, 3), (1, 1, 1, 1))
-        rows = padded[:, :, 1:] + padded[:, :, :-1]
-        return F.conv_transpose2d(x, rows[..., 1:] + rows[..., :-1], stride=2, padding=1)
+        return conv3x3(x, self.weight, None, upsample=True)
 
 
 class ConditionalGenerator(nn.Module):

@@ -133,3 +133,16 @@ def bn_relu_pool(
     shift = bias.to(wide.dtype) - mean * scale
     y = F.max_pool2d(F.relu(wide * scale[:, None, None] + shift[:, None, None]), 2)
     return y.to(x.dtype), stats
+
+
+def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = False) -> Tensor:
+    """A 3x3 convolution with padding 1, after nearest upsampling by two if `upsample`.
+
+    The pair equals a stride-2 transposed convolution with a 4x4 kernel, which takes 2.25 times
+    fewer operations and never builds the upsampled tensor.
+    """
+    if not upsample:
+        return F.conv2d(x, weight, bias, padding=1)
+    padded = F.pad(weight.transpose(0, 1).flip(2, 3), (1, 1, 1, 1))
+    rows = padded[:, :, 1:] + padded[:, :, :-1]
+    return F.conv_transpose2d(x, rows[..., 1:] + rows[..., :-1], bias, stride=2, padding=1)

@@ -2,7 +2,7 @@
 
 On the CPU, torch's convolution is several times slower than it could be when its result has so few
 channels. That is so for the image gradient of a first layer, which every inversion and attack
-needs, and for a generator's last layer. GPUs keep cuDNN.
+needs, and for a generator's last layer.
 """
 
 from typing import Any
@@ -12,20 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._native import channels_last_empty, kernels, shapes_of
 
-_THIN = 3
+THIN = 3
 
 
-def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.conv2d(x, weight, bias, padding=1)` for (N, C, H, W) input, with autocast."""
-    thin = len(weight) <= _THIN or (weight.shape[1] <= _THIN and x.requires_grad)
-    if not (thin and x.is_cpu and x.numel() > 0 and runs_natively(x)):
-        return F.conv2d(x, weight, bias, padding=1)
-    if torch.is_autocast_enabled("cpu") and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype("cpu")
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+def thin_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.conv2d(x, weight, bias, padding=1)` on the CPU, for input that is not empty."""
     return _Conv.apply(x.contiguous(memory_format=torch.channels_last), weight, bias)
 
 
@@ -33,7 +26,7 @@ class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        if len(weight) > _THIN:
+        if len(weight) > THIN:
             return F.conv2d(x, weight, bias, padding=1)
         y = kernels.thin_conv.default(x, weight)
         return y if bias is None else y.add_(bias[:, None, None])
@@ -42,10 +35,11 @@ class _Conv(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
+        grad = grad.contiguous(memory_format=torch.channels_last)
         grad_x = grad_weight = grad_bias = None
         if for_x:  # Itself such a convolution, and so differentiable again.
-            grad_x = conv3x3(grad, weight.transpose(0, 1).flip(2, 3), None)
-        if for_weight and len(weight) <= _THIN:  # Faster with the wide side as the output.
+            grad_x = thin_conv(grad, weight.transpose(0, 1).flip(2, 3), None)
+        if for_weight and len(weight) <= THIN:  # Faster with the wide side as the output.
             swapped = (weight.shape[1], len(weight), 3, 3)
             grad_weight = conv2d_weight(grad, swapped, x, padding=1)
             grad_weight = grad_weight.transpose(0, 1).flip(2, 3)

@@ -1,0 +1,40 @@
+"""The 3x3 convolution of the fused layers, on whichever kernel is fastest. GPUs keep cuDNN."""
+
+import torch
+from torch import Tensor
+
+from rdfml_ext.ops import reference
+from rdfml_ext.ops._backend import extension, runs_natively
+from rdfml_ext.ops.thin_conv import THIN, thin_conv
+from rdfml_ext.ops.winograd import winograd_conv
+
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
+
+
+def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = False) -> Tensor:
+    """`reference.conv3x3` for (N, C, H, W) input, with autocast."""
+    if not (x.is_cpu and x.numel() > 0 and runs_natively(x)):
+        return reference.conv3x3(x, weight, bias, upsample)
+    autocast = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
+    dtype = torch.get_autocast_dtype("cpu") if autocast else x.dtype
+    after, before = weight.shape[:2]
+    if (autocast or weight.dtype == dtype) and x.shape[1] == before:  # Or torch names the mistake.
+        if not upsample and (after <= THIN or (before <= THIN and x.requires_grad)):
+            return thin_conv(
+                x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+            )
+        if _winograd_pays(before, after, min(x.shape[2:]), dtype):
+            return winograd_conv(x.to(dtype), weight, bias, upsample)
+    return reference.conv3x3(x, weight, bias, upsample)
+
+
+def _winograd_pays(before: int, after: int, side: int, dtype: torch.dtype) -> bool:
+    """The batch size has no say, so that an image's result does not depend on its batch."""
+    assert extension is not None
+    if before % 32 or after % 32 or max(before, after) > 128 or side < 4:
+        return False
+    if extension.current_isa() == extension.Isa.baseline:
+        return False
+    if dtype == torch.bfloat16:  # Torch's own is then up to twice as fast, or far more with AMX.
+        return min(before, after) >= 64 and not _HAS_AMX
+    return dtype == torch.float32
