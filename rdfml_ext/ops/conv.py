@@ -8,7 +8,7 @@ from rdfml_ext.ops._backend import extension, runs_natively
 from rdfml_ext.ops.thin_conv import THIN, thin_conv
 from rdfml_ext.ops.winograd import winograd_conv
 
-_HAS_AMX = torch.cpu._is_amx_tile_supported()
+_HAS_AMX = torch.cpu._is_amx_tile_supported()  # Its bfloat16 tiles outrun any vector kernel.
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = False) -> Tensor:
@@ -35,6 +35,4 @@ def _winograd_pays(before: int, after: int, side: int, dtype: torch.dtype) -> bo
         return False
     if extension.current_isa() == extension.Isa.baseline:
         return False
-    if dtype == torch.bfloat16:  # Torch's own is then up to twice as fast, or far more with AMX.
-        return min(before, after) >= 64 and not _HAS_AMX
-    return dtype == torch.float32
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and not _HAS_AMX)
