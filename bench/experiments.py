@@ -20,7 +20,8 @@ PUBLISHED = "timm:resnet18.a1_in1k", "hf:microsoft/resnet-50", "hf:google/vit-ba
 SMALL = {
     "steps": 800,
     "validate_every": 100,
-    "recovery.per_class": 10,
+    "recovery.per_class": 8,
+    "recovery.images.steps": 20,
     "opening_every": 16,
     "task_budget": 100,
 }
@@ -143,7 +144,7 @@ def with_published(
 
 def on_recovered(lab: Lab) -> Any:
     recovered = rx.recover_images(
-        lab.pool(), rx.Teapot.preset().recovery, seed=lab.seed, device=lab.device
+        lab.pool(), rx.PoolDistillation.preset().recovery, seed=lab.seed, device=lab.device
     )
     return lab.method(rx.Resistance, recovered, changes={"steps": 1500, "encoder.width": 32})
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rdfml_ext as rx
-from rdfml_ext.nn.augment import Jitter
+from rdfml_ext.nn.augment import Jitter, fade_colours, mix_images
 from rdfml_ext.nn.block import fuse_blocks
 from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.nn.generator import ConditionalGenerator, UpsampleConv
@@ -73,3 +73,18 @@ def test_a_shift_is_the_same_with_and_without_gradients(size, seed):
     jitter = Jitter.draw((3,), size, torch.Generator().manual_seed(seed), reach=size // 4)
     images = torch.rand(3, 2, size, size)
     torch.testing.assert_close(jitter(images), jitter(images.clone().requires_grad_()))
+
+
+def test_blending_takes_at_most_half_from_the_previous_task():
+    images = torch.arange(2.0).view(2, 1, 1, 1, 1).expand(2, 200, 3, 2, 2)
+    taken = (mix_images(images, 0.5, torch.Generator().manual_seed(0)) - images).abs()
+    assert 0.45 < taken.max() <= 0.5
+    assert (taken > 0).float().mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_fading_keeps_brightness_and_loses_no_more_colour_than_asked():
+    images = torch.rand(50, 3, 4, 4)
+    faded = fade_colours(images, 0.8, torch.Generator().manual_seed(0))
+    torch.testing.assert_close(faded.mean(1), images.mean(1))
+    kept = faded.std(1).sum((1, 2)) / images.std(1).sum((1, 2))
+    assert 0.2 <= kept.min() < 0.3 < 0.9 < kept.max() <= 1

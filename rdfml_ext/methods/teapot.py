@@ -13,20 +13,22 @@ from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device
 from rdfml_ext._support.errors import InputError, check_choice, check_range
 from rdfml_ext.data.images import to_floats
-from rdfml_ext.inversion import GeneratorImages, RecoveredTask, Recovery
-from rdfml_ext.inversion.images import QUICK_PYRAMID
+from rdfml_ext.inversion import GeneratorImages, PyramidImages, RecoveredTask, Recovery
 from rdfml_ext.learners import Anil, Learner, Maml, ProtoNet
 from rdfml_ext.methods.data_free import DataFreeMethod
 from rdfml_ext.methods.episodic import kl_divergence, query_logits
 from rdfml_ext.methods.memory import MemoryBank
 from rdfml_ext.methods.plateau import Plateau
 from rdfml_ext.methods.selection import Selector
-from rdfml_ext.nn.augment import fade_colours, shift_and_flip
+from rdfml_ext.nn.augment import fade_colours, mix_images, shift_and_flip
 from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.training import Config
 from rdfml_ext.training.method import Stateful
 from rdfml_ext.training.optimisation import Optimisation, Updater
+
+# Replay learns the images' labels, so it gains more from careful images than from many.
+_PYRAMID = PyramidImages(steps=40, lr=0.2, betas=(0.5, 0.99))
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class TeapotConfig(Config):
         memory_tasks: The bank's capacity.
         replay_tasks, ways, shots, queries: The shape of a replay step.
         mix: The share of replayed tasks whose features are mixed with another's.
+        blend: The share of replayed images that are blended with one from another task.
         fade: The most by which replayed images lose colour, which recovery exaggerates.
         interpolate: Draw replayed classes across stored tasks; otherwise replay whole tasks.
         teacher_guided: Learn new tasks from the teacher's predictions; otherwise from hard labels.
@@ -50,8 +53,8 @@ class TeapotConfig(Config):
     steps: int = 3000
     encoder: EncoderSpec = field(default_factory=lambda: EncoderSpec(normalize=True))
     learner: Learner = field(default_factory=lambda: ProtoNet(scale=20.0))
-    optimisation: Optimisation = field(default_factory=Optimisation)
-    recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID))
+    optimisation: Optimisation = field(default_factory=lambda: Optimisation(lr=0.003))
+    recovery: Recovery = field(default_factory=lambda: Recovery(_PYRAMID, per_class=12))
     teachers_a_step: int = 4
     opening_tasks: int = 100
     opening_every: int = 8
@@ -64,6 +67,7 @@ class TeapotConfig(Config):
     shots: int = 2
     queries: int = 2
     mix: float = 0.0
+    blend: float = 1.0
     fade: float = 0.8
     interpolate: bool = True
     teacher_guided: bool = True
@@ -93,6 +97,7 @@ _PAPER = TeapotConfig(
     shots=5,
     queries=15,
     mix=0.5,
+    blend=0.0,
     fade=0.0,
 )
 # A linear head on top lets the encoder find the scale that suits the inner learning rate.
@@ -202,7 +207,7 @@ class Teapot(DataFreeMethod[TeapotConfig]):
         beta = (math.pi / 2 * torch.rand(count, generator=rng)).sin().square()  # Beta(0.5, 0.5)
         mix = beta * (torch.rand(count, generator=rng) < config.mix)
         with self._autocast():
-            images = fade_colours(images, config.fade, rng)
+            images = mix_images(fade_colours(images, config.fade, rng), config.blend, rng)
             return F.cross_entropy(
                 *query_logits(config.learner, self.encoder, images, config.shots, mix)
             )

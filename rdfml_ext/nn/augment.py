@@ -58,6 +58,8 @@ def fade_colours(images: Tensor, most: float, rng: torch.Generator) -> Tensor:
 
 
 def mix_images(images: Tensor, share: float, rng: torch.Generator) -> Tensor:
-    """Blend about `share` of (N, C, H, W) images with the one before, by up to a half."""
-    chosen, amount = torch.rand(2, len(images), 1, 1, 1, generator=rng)
+    """Blend about `share` of (N, *, C, H, W) images with the one before in N, by up to a half."""
+    if share == 0:
+        return images
+    chosen, amount = torch.rand(2, *images.shape[:-3], 1, 1, 1, generator=rng)
     return images.lerp(images.roll(1, 0), (amount / 2 * (chosen < share)).to(images))
