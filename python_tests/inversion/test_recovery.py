@@ -15,6 +15,14 @@ def test_the_teacher_recognises_what_is_recovered(images, pool, device):
     assert (predicted == task.outputs.repeat_interleave(4)).float().mean() >= 0.9
 
 
+def test_huge_statistics_do_not_drown_out_the_class(pool, device):
+    inverter = Recovery(per_class=4, flip=False).prepare(pool, [(1, 0)], 16, device, "float32")
+    critic = inverter.critic
+    inverter.critic = lambda images: (critic(images)[0], 1000 * critic(images)[1])
+    [logits], _ = critic(inverter.run())
+    assert (logits.argmax(1) == inverter.targets[0]).float().mean() >= 0.8
+
+
 def test_the_images_of_the_lowest_loss_are_kept(pool, device):
     inverter = Recovery(PyramidImages(steps=3), per_class=2).prepare(
         pool, [(0, 0)], 16, device, "float32"

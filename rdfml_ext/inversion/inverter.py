@@ -12,6 +12,9 @@ from rdfml_ext.inversion.images import ImageModel
 from rdfml_ext.nn.augment import Jitter
 
 _GRAPH_WARM_UP = 3  # Eager steps before capture, in which libraries pick and allocate their plans.
+# A BN loss that starts above this, about a Conv4's on noise, is scaled down to it. A published
+# ResNet's can be a thousand times more, which would drown out the class.
+_MOST_BN_LOSS = 50.0
 
 
 class Inverter:
@@ -44,6 +47,7 @@ class Inverter:
         )
         self.best = torch.zeros(*targets.shape, 3, size, size, device=device)
         self.best_loss = torch.full((len(targets),), torch.inf, device=device)
+        self.first_bn = torch.zeros_like(self.best_loss)
         self.clock = torch.zeros(1, dtype=torch.long, device=device)
 
     @torch.enable_grad()
@@ -54,10 +58,10 @@ class Inverter:
         with autocast(self.targets.device, self.precision):
             images = torch.stack([painter() for painter in self.painters])
             logits, bn_losses = self.critic(Jitter(rows, columns)(images))
-            losses = (
-                torch.stack(list(map(F.cross_entropy, logits, self.targets)))
-                + self.bn_weight * bn_losses
-            )
+            losses = torch.stack(list(map(F.cross_entropy, logits, self.targets)))
+        torch.where(self.clock == 0, bn_losses.detach().float(), self.first_bn, out=self.first_bn)
+        excess = (self.first_bn / _MOST_BN_LOSS).clamp_min(1)
+        losses = losses + self.bn_weight * bn_losses / excess
         self.optimizer.zero_grad()
         losses.sum().backward()
         with torch.no_grad():
