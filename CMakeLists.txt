@@ -35,7 +35,7 @@ target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020a000
 target_link_libraries(stable_torch INTERFACE "${torch_lib}_cpu${CMAKE_SHARED_LIBRARY_SUFFIX}")
 
 set(ops bn_stats block proto pgd)
-set(cpu_only_ops thin_conv winograd)
+set(cpu_only_ops leaky_norm thin_conv winograd)
 function(op_sources result folder suffix)
   list(TRANSFORM ARGN REPLACE "(.+)" "csrc/${folder}/\\1.${suffix}" OUTPUT_VARIABLE files)
   set(${result} ${files} PARENT_SCOPE)

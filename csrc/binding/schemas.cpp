@@ -24,6 +24,9 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
   m.def(
       "pgd_step_into(Tensor(a!) out, Tensor adv, Tensor clean, Tensor grad, float step_size, "
       "float eps, bool l2, float low, float high) -> ()");
+  m.def("leaky_norm(Tensor x, Tensor table, float leak) -> Tensor");
+  m.def(
+      "leaky_norm_backward(Tensor grad_y, Tensor x, Tensor table, float leak) -> (Tensor, Tensor)");
   m.def("thin_conv(Tensor x, Tensor weight) -> Tensor");
   m.def("winograd(Tensor x, Tensor weight, Tensor? bias, int resample) -> Tensor");
   m.def("winograd_weight_grad(Tensor x, Tensor grad_y, int resample) -> Tensor");

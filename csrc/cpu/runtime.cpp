@@ -6,6 +6,7 @@
 
 #include "common/block.h"
 #include "common/bn_stats.h"
+#include "common/leaky_norm.h"
 #include "common/pgd.h"
 #include "common/proto.h"
 #include "common/thin_conv.h"
@@ -54,6 +55,8 @@ template void launch(const BlockBackward&, Context&);
 template void launch(const ProtoForward&, Context&);
 template void launch(const ProtoBackward&, Context&);
 template void launch(const PgdStep&, Context&);
+template void launch(const LeakyNorm&, Context&);
+template void launch(const LeakyNormBackward&, Context&);
 template void launch(const ThinConv&, Context&);
 template void launch(const WinogradConv&, Context&);
 template void launch(const WinogradWeightGrad&, Context&);

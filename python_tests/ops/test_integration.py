@@ -12,6 +12,7 @@ from rdfml_ext.ops._backend import extension, set_instruction_set
 from rdfml_ext.ops._native import kernels
 from rdfml_ext.ops.block import bn_relu_pool
 from rdfml_ext.ops.conv import conv3x3
+from rdfml_ext.ops.leaky_norm import leaky_norm
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -42,6 +43,7 @@ PUBLIC = {
 ALL = {
     **PUBLIC,
     "block": lambda x: bn_relu_pool(x, _channels(x, 2.0), _channels(x, 0.1), None, 1e-5)[0],
+    "leaky norm": lambda x: leaky_norm(x, _channels(x, 2.0), _channels(x, 0.1), 1e-5, 0.2),
     "thin conv": lambda x: conv3x3(x, x.detach()[:3, :, :3, :3], None),
 }
 
@@ -180,6 +182,8 @@ def test_opcheck(layout, device):
     }
     if x.is_cpu:
         wide = laid_out(torch.rand(2, 32, 6, 6), "channels-last")
+        calls["leaky_norm"] = last, torch.rand(4, 4), 0.2
+        calls["leaky_norm_backward"] = last, last, torch.rand(4, 4), 0.2
         calls["thin_conv"] = last, torch.rand(3, 4, 3, 3)
         calls["winograd"] = wide, torch.rand(3, 3, 32, 64), None, 1
         calls["winograd_weight_grad"] = wide, wide, 0

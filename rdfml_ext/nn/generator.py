@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rdfml_ext.ops.conv import conv3x3
+from rdfml_ext.ops.leaky_norm import leaky_norm
 
 
 class UpsampleConv(nn.Module):
@@ -15,6 +16,19 @@ class UpsampleConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return conv3x3(x, self.weight, None, upsample=True)
+
+
+class LeakyNorm(nn.Module):
+    """BatchNorm on the batch's own statistics, then LeakyReLU. A `leak` of one leaves that out."""
+
+    def __init__(self, channels: int, leak: float) -> None:
+        super().__init__()
+        self.leak = leak
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return leaky_norm(x, self.weight, self.bias, 1e-5, self.leak)
 
 
 class ConditionalGenerator(nn.Module):
@@ -29,13 +43,11 @@ class ConditionalGenerator(nn.Module):
         self.from_noise = nn.Linear(noise_dim, width * self.side**2)
         self.from_label = nn.Linear(classes, width * self.side**2)
         self.body = nn.Sequential(
-            nn.BatchNorm2d(2 * width, track_running_stats=False),
+            LeakyNorm(2 * width, leak=1.0),
             UpsampleConv(2 * width, 2 * width),
-            nn.BatchNorm2d(2 * width, track_running_stats=False),
-            nn.LeakyReLU(0.2, inplace=True),
+            LeakyNorm(2 * width, leak=0.2),
             UpsampleConv(2 * width, width),
-            nn.BatchNorm2d(width, track_running_stats=False),
-            nn.LeakyReLU(0.2, inplace=True),
+            LeakyNorm(width, leak=0.2),
         )
         self.to_image = nn.Conv2d(width, 3, 3, padding=1)
         for layer in (self.from_noise, self.from_label, self.to_image):

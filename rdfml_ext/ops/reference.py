@@ -135,6 +135,10 @@ def bn_relu_pool(
     return y.to(x.dtype), stats
 
 
+def leaky_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, leak: float) -> Tensor:
+    return F.leaky_relu(F.batch_norm(x, None, None, weight, bias, training=True, eps=eps), leak)
+
+
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = False) -> Tensor:
     """A 3x3 convolution with padding 1, after nearest upsampling by two if `upsample`.
 
