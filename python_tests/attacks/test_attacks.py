@@ -10,6 +10,12 @@ from rdfml_ext.attacks import CW, PGD, AutoAttack
 from rdfml_ext.attacks.steps import n_fgsm, random_start_fgsm
 
 
+@pytest.fixture
+def no_square_attack(monkeypatch):
+    """It makes 5,000 queries."""
+    monkeypatch.setattr("pyautoattack.square.SquareAttack.perturb", lambda _, x, y: x)
+
+
 def linear_problem(classes, count=200):
     """Images stay clear of the bounds, so the distance to the boundary has a closed form."""
     model, images = (
@@ -39,12 +45,8 @@ def test_on_a_linear_model_attacks_match_the_closed_form(kind, norm, eps, dual, 
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
-def test_autoattack_breaks_exactly_what_can_be_broken(norm, monkeypatch):
-    import pyautoattack.square
-
-    monkeypatch.setattr(
-        pyautoattack.square.SquareAttack, "perturb", lambda _, x, y: x
-    )  # 5,000 queries
+@pytest.mark.usefixtures("no_square_attack")
+def test_autoattack_breaks_exactly_what_can_be_broken(norm):
     model, images, labels = linear_problem(5, 12)
     logits, weight, eps = model(images), model[1].weight, 0.008 if norm == "linf" else 0.045
     gaps = (weight[labels, None] - weight).norm(1 if norm == "linf" else 2, -1)
@@ -54,6 +56,13 @@ def test_autoattack_breaks_exactly_what_can_be_broken(norm, monkeypatch):
     assert 0 < success.sum() < 12
     assert torch.equal(success, distance < eps)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.usefixtures("no_square_attack")
+def test_autoattack_takes_channels_last_images_and_gradients():
+    model = rx.nn.Conv4(8, 4, input_size=16).eval()
+    images = torch.rand(2, 3, 16, 16).contiguous(memory_format=torch.channels_last)
+    assert not AutoAttack(1e-6)(model, images, model(images).argmax(1)).success.any()
 
 
 def test_autoattack_refuses_few_classes_by_name():

@@ -10,6 +10,16 @@ from rdfml_ext._support.seeds import derive_seed, seeded
 from rdfml_ext.attacks.base import Attack, AttackResult
 
 
+class _ContiguousGradient(nn.Module):
+    """pyautoattack takes flat views of the image gradient, which a model may give channels-last."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.view_as(images)
+        if images.requires_grad:
+            images.register_hook(Tensor.contiguous)
+        return images
+
+
 @dataclass(frozen=True)
 class AutoAttack(Attack):
     """The standard ensemble: APGD on cross-entropy, targeted APGD, targeted FAB and Square."""
@@ -27,7 +37,7 @@ class AutoAttack(Attack):
             )
         with seeded(seed, device=clean.device), torch.enable_grad():  # It reseeds torch.
             attack = pyautoattack.AutoAttack(
-                model,
+                nn.Sequential(_ContiguousGradient(), model),
                 norm=self.norm.capitalize(),
                 eps=self.eps,
                 seed=derive_seed(seed) % 2**31,
@@ -36,6 +46,6 @@ class AutoAttack(Attack):
             attack.apgd_targeted.n_target_classes = attack.fab.n_target_classes = min(
                 9, classes - 1
             )
-            adversarial, _ = attack.run_standard_evaluation(clean, labels)
+            adversarial, _ = attack.run_standard_evaluation(clean.contiguous(), labels)
         adversarial = adversarial.detach()
         return AttackResult(adversarial, model(adversarial).argmax(1) != labels)
