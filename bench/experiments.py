@@ -180,8 +180,8 @@ SUITES: dict[str, dict[str, Experiment]] = {
     "main": {
         "distillation": Experiment(on_pool(rx.PoolDistillation), seeds=3),
         "distillation, Conv4-64": Experiment(on_pool(rx.PoolDistillation, {"encoder.width": 64})),
+        "distillation, float32": Experiment(on_pool(rx.PoolDistillation, {"precision": "float32"})),
         "TEAPOT": Experiment(on_pool(rx.Teapot), seeds=3, paper="40.3 / 55.7"),
-        "TEAPOT, float32": Experiment(on_pool(rx.Teapot, {"precision": "float32"})),
         "TEAPOT-ANIL": Experiment(on_pool(rx.Teapot, None, "anil"), paper="39.7 / 52.9"),
         "TEAPOT-MAML": Experiment(on_pool(rx.Teapot, None, "maml"), episodes=_TUNED),
         "PURER": Experiment(on_pool(rx.Purer), paper="27.0 / 40.5"),

@@ -88,3 +88,12 @@ def test_fading_keeps_brightness_and_loses_no_more_colour_than_asked():
     torch.testing.assert_close(faded.mean(1), images.mean(1))
     kept = faded.std(1).sum((1, 2)) / images.std(1).sum((1, 2))
     assert 0.2 <= kept.min() < 0.3 < 0.9 < kept.max() <= 1
+
+
+def test_centring_follows_the_training_mean_and_acts_only_outside_training():
+    encoder, images = rx.nn.Encoder(EncoderSpec(width=4, centre=True)), torch.rand(6, 3, 32, 32)
+    for _ in range(200):
+        trained = encoder(images)
+    assert trained.min() >= 0
+    raw = encoder.eval().backbone(encoder.preprocess(images))
+    torch.testing.assert_close(encoder(images), raw - trained.mean(0), atol=1e-3, rtol=0)

@@ -51,7 +51,7 @@ class TeapotConfig(Config):
     """
 
     steps: int = 3000
-    encoder: EncoderSpec = field(default_factory=lambda: EncoderSpec(normalize=True))
+    encoder: EncoderSpec = field(default_factory=lambda: EncoderSpec(normalize=True, centre=True))
     learner: Learner = field(default_factory=lambda: ProtoNet(scale=20.0))
     optimisation: Optimisation = field(default_factory=lambda: Optimisation(lr=0.003))
     recovery: Recovery = field(default_factory=lambda: Recovery(_PYRAMID, per_class=12))
@@ -66,7 +66,7 @@ class TeapotConfig(Config):
     ways: int = 12
     shots: int = 2
     queries: int = 2
-    mix: float = 0.0
+    mix: float = 0.5
     blend: float = 1.0
     fade: float = 0.8
     interpolate: bool = True
@@ -96,12 +96,11 @@ _PAPER = TeapotConfig(
     ways=5,
     shots=5,
     queries=15,
-    mix=0.5,
     blend=0.0,
     fade=0.0,
 )
 # A linear head on top lets the encoder find the scale that suits the inner learning rate.
-_LINEAR_HEAD = {"encoder.normalize": False, "encoder.projection": 64}
+_LINEAR_HEAD = {"encoder.normalize": False, "encoder.centre": False, "encoder.projection": 64}
 _FOR_LEARNER: dict[tuple[str, str], dict[str, Any]] = {
     ("fast", "protonet"): {},
     ("fast", "anil"): {"learner": Anil(inner_lr=0.02), **_LINEAR_HEAD},

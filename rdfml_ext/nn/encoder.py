@@ -14,6 +14,7 @@ from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.preprocess import Preprocess
 
 CUSTOM = "custom"
+_CENTRE_MOMENTUM = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,28 @@ class EncoderSpec:
     branches: int = 1  # backbones whose features are concatenated
     mean: tuple[float, ...] = (0.5,)
     std: tuple[float, ...] = (0.25,)
+    centre: bool = False  # outside training, subtract the mean training embedding first
 
 
 class _Branches(nn.ModuleList):
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([branch(x).flatten(1) for branch in self], 1)
+
+
+class _Centre(nn.Module):
+    """SimpleShot's centring (Wang et al., 2019). Training only tracks the mean."""
+
+    mean: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x - self.mean
+        self.mean.lerp_(x.detach().mean(0).to(self.mean.dtype), _CENTRE_MOMENTUM)
+        return x
 
 
 class Encoder(nn.Module):
@@ -64,10 +82,11 @@ class Encoder(nn.Module):
         if spec.projection is not None:
             check_count("projection", spec.projection, 1, 4096)
             self.head, self.dim = nn.Linear(self.dim, spec.projection), spec.projection
+        self.centre = _Centre(self.dim) if spec.centre else nn.Identity()
 
     def project(self, images: Tensor) -> Tensor:
         """The embedding before it is scaled to unit length."""
-        return self.head(self.backbone(self.preprocess(images)).flatten(1))
+        return self.centre(self.head(self.backbone(self.preprocess(images)).flatten(1)))
 
     def forward(self, images: Tensor) -> Tensor:
         embeddings = self.project(images)
