@@ -73,6 +73,16 @@ def test_replay_draws_distinct_classes_across_the_latest_tasks():
     assert values.unique().tolist() == [10, 11, 12, 20, 21, 22]
 
 
+def test_replayed_classes_come_in_groups_from_one_teacher():
+    memory = MemoryBank(capacity=9)
+    memory.add([task(teacher) for teacher in (4, 0, 7, 2)])
+    drawn = memory.interpolated(30, 6, 1, torch.Generator().manual_seed(0), together=3)
+    values = (255 * drawn[..., 0, 0, 0, 0]).round().view(30, 2, 3)
+    assert (values // 10 == values[..., :1] // 10).all()
+    assert all(len(row.unique()) == 6 for row in values)
+    assert len(values[:, 0, 0].unique()) > 8
+
+
 def test_a_plateau_counts_misses_in_a_row():
     plateau, reached = Plateau(), []
     for score in [1, 0, 2, 2, 1, 1]:

@@ -41,7 +41,7 @@ class Episodes:
         )
 
 
-def _distinct_below(limits: Tensor, count: int, rng: torch.Generator) -> Tensor:
+def distinct_below(limits: Tensor, count: int, rng: torch.Generator) -> Tensor:
     """For each limit, `count` distinct numbers below it, in random order (Floyd's algorithm)."""
     ceilings = limits[..., None] - count + torch.arange(count)
     chosen = (
@@ -58,9 +58,9 @@ def sample_episodes(
 ) -> Episodes:
     """Draw `count` tasks from classes whose images have the indices in `members`."""
     sizes = torch.tensor([len(indices) for indices in members])
-    classes = _distinct_below(torch.full((count,), len(members)), ways, rng)
+    classes = distinct_below(torch.full((count,), len(members)), ways, rng)
     starts = (sizes.cumsum(0) - sizes)[classes]
     picks = torch.cat(list(members))[
-        starts[..., None] + _distinct_below(sizes[classes], shots + queries, rng)
+        starts[..., None] + distinct_below(sizes[classes], shots + queries, rng)
     ]
     return Episodes(classes, picks[..., :shots].flatten(1), picks[..., shots:].flatten(1))

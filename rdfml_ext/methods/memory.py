@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rdfml_ext.data import sample_episodes
+from rdfml_ext.data.episodes import distinct_below
 from rdfml_ext.data.images import to_floats
 from rdfml_ext.inversion import RecoveredTask
 
@@ -28,6 +28,7 @@ class MemoryBank:
         self.tasks: list[RecoveredTask] = []
         self.added = 0
         self._classes: list[list[Tensor]] = []
+        self._teachers = torch.zeros(0, dtype=torch.long)  # of each class, ascending
 
     def add(self, tasks: Sequence[RecoveredTask]) -> None:
         self.tasks = [*self.tasks, *tasks][-self.capacity :]
@@ -36,24 +37,33 @@ class MemoryBank:
         for task in self.tasks:
             for output, images in zip(task.outputs.tolist(), task.images, strict=True):
                 classes.setdefault((task.teacher, output), []).append(images)
-        self._classes = [batches[-self.batches_a_class :] for batches in classes.values()]
+        keys = sorted(classes)
+        self._classes = [classes[key][-self.batches_a_class :] for key in keys]
+        self._teachers = torch.tensor([teacher for teacher, _ in keys])
 
-    def interpolated(self, count: int, ways: int, per_class: int, rng: torch.Generator) -> Tensor:
+    def interpolated(
+        self, count: int, ways: int, per_class: int, rng: torch.Generator, together: int = 1
+    ) -> Tensor:
         """(count, ways, per_class, 3, H, W): tasks whose classes come from any stored tasks.
 
-        They have fewer ways while the bank has fewer classes.
+        Classes come in groups of up to `together` from one teacher. Tasks have fewer ways while
+        the bank has fewer classes.
         """
         size = len(self._classes[0][0])
-        members = [torch.arange(size * len(batches)) for batches in self._classes]
-        ways = min(ways, len(members))
-        drawn = sample_episodes(members, count, ways, per_class, 0, rng)
-        picks = zip(
-            drawn.classes.flatten().tolist(),
-            drawn.support.view(-1, per_class).tolist(),
-            strict=True,
-        )
+        classes = self._shuffled_in_groups(count, together, rng)[:, :ways]
+        sizes = torch.tensor([size * len(batches) for batches in self._classes])
+        drawn = distinct_below(sizes[classes], per_class, rng)
+        picks = zip(classes.flatten().tolist(), drawn.flatten(0, 1).tolist(), strict=True)
         images = [self._classes[c][i // size][i % size] for c, indices in picks for i in indices]
-        return to_floats(torch.stack(images)).unflatten(0, (count, ways, per_class))
+        return to_floats(torch.stack(images)).unflatten(0, drawn.shape)
+
+    def _shuffled_in_groups(self, count: int, together: int, rng: torch.Generator) -> Tensor:
+        """`count` orders of all classes. Each teacher's are cut into groups, which stay whole."""
+        teachers = self._teachers
+        within, between = torch.rand(2, count, len(teachers), generator=rng, dtype=torch.float64)
+        first, place = torch.searchsorted(teachers, teachers), torch.arange(len(teachers))
+        leader = place - (place - first) % together
+        return (teachers + within).argsort().gather(1, between[:, leader].argsort(stable=True))
 
     def whole(self, count: int, per_class: int, rng: torch.Generator) -> Tensor:
         """The same shape, but each task is one stored task."""

@@ -43,6 +43,8 @@ class TeapotConfig(Config):
         task_budget: No more tasks are recovered than this.
         memory_tasks: The bank's capacity.
         replay_tasks, ways, shots, queries: The shape of a replay step.
+        together: Replayed classes come in groups of this many from one teacher. Recovered images
+            bear their teacher's style, which would otherwise be enough to tell classes apart.
         mix: The share of replayed tasks whose features are mixed with another's.
         blend: The share of replayed images that are blended with one from another task.
         fade: The most by which replayed images lose colour, which recovery exaggerates.
@@ -63,7 +65,8 @@ class TeapotConfig(Config):
     task_budget: int = 120
     memory_tasks: int = 2000
     replay_tasks: int = 2
-    ways: int = 12
+    ways: int = 15
+    together: int = 5
     shots: int = 2
     queries: int = 2
     mix: float = 0.5
@@ -75,6 +78,7 @@ class TeapotConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range("ways", self.ways, 2)
+        check_range("together", self.together, 1)
         if self.shots + self.queries > self.recovery.per_class:
             raise InputError(
                 f"shots + queries is {self.shots + self.queries}, "
@@ -94,6 +98,7 @@ _PAPER = TeapotConfig(
     task_budget=240_000,
     replay_tasks=4,
     ways=5,
+    together=1,
     shots=5,
     queries=15,
     blend=0.0,
@@ -108,7 +113,7 @@ _FOR_LEARNER: dict[tuple[str, str], dict[str, Any]] = {
         "learner": Maml(inner_lr=0.005, train_steps=2, test_steps=3, first_order=True),
         **_LINEAR_HEAD,
         "steps": 1500,
-        "ways": 6,
+        "ways": 5,
         "shots": 3,
         "queries": 5,
     },
@@ -198,7 +203,7 @@ class Teapot(DataFreeMethod[TeapotConfig]):
         count = max(ranks.my_share(config.replay_tasks), min(2, config.replay_tasks))
         if config.interpolate:
             images = self.memory.interpolated(
-                count, config.ways, config.shots + config.queries, rng
+                count, config.ways, config.shots + config.queries, rng, config.together
             )
         else:
             images = self.memory.whole(count, config.shots + config.queries, rng)
