@@ -221,6 +221,7 @@ SUITES: dict[str, dict[str, Experiment]] = {
             on_pool(rx.Teapot, SMALL | {"teacher_guided": False}), paper="38.4 / 53.5"
         ),
         "V + M + I + T": Experiment(on_pool(rx.Teapot, SMALL), paper="40.3 / 55.7"),
+        "classes drawn singly": Experiment(on_pool(rx.Teapot, SMALL | {"together": 1})),
         **{
             f"memory of {size}": Experiment(
                 on_pool(rx.Teapot, SMALL | {"memory_tasks": size}), paper=paper
