@@ -27,16 +27,16 @@ def laid_out(x, layout):
     return x
 
 
-def assert_near(actual, expected):
+def assert_near(actual, expected, leeway=1):
     """To the precision of `actual`'s dtype, relative to the largest expected value."""
     scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
-    slack = _TOLERANCE[actual.dtype] * scale + torch.finfo(actual.dtype).tiny
+    slack = leeway * _TOLERANCE[actual.dtype] * scale + torch.finfo(actual.dtype).tiny
     torch.testing.assert_close(
         actual.double().cpu(), expected.double().cpu(), rtol=0, atol=slack, equal_nan=True
     )
 
 
-def assert_parity(op, definition, inputs, layout="contiguous"):
+def assert_parity(op, definition, inputs, layout="contiguous", leeway=1):
     """`layout` is that of the inputs and of the incoming gradients."""
     given = [laid_out(x, layout).detach().requires_grad_() for x in inputs]
     exact = [x.detach().double().requires_grad_() for x in inputs]
@@ -47,7 +47,7 @@ def assert_parity(op, definition, inputs, layout="contiguous"):
     grads = torch.autograd.grad(outputs, given, incoming)
     expected_grads = torch.autograd.grad(expected, exact, [g.double() for g in incoming])
     for actual, wanted in zip([*outputs, *grads], [*expected, *expected_grads], strict=True):
-        assert_near(actual, wanted)
+        assert_near(actual, wanted, leeway)
 
 
 def assert_differentiable_twice(op, *inputs):

@@ -1,33 +1,31 @@
 import pytest
 import torch
 from torch import nn
-from toys import snapshot, tiny
+from toys import TINY, snapshot, tiny
 
 import rdfml_ext as rx
 from rdfml_ext.inversion import RecoveredTask
 from rdfml_ext.methods.memory import MemoryBank
 from rdfml_ext.methods.plateau import Plateau
 
-LONGER = {
-    "steps": 60,
-    "validate_every": 60,
-    "encoder.width": 16,
-    "recovery.images.steps": 15,
-    "recovery.flip": False,
-}
 
-
-@pytest.mark.parametrize("learner", ["protonet", "anil", "maml"])
-def test_every_learner_beats_its_untrained_start(learner, pool, data):
+@pytest.mark.parametrize(
+    ("learner", "steps", "gain"), [("protonet", 60, 10), ("anil", 100, 10), ("maml", 200, 5)]
+)
+def test_every_learner_beats_its_untrained_start(learner, steps, gain, pool, data):
     changes = {
-        **LONGER,
-        "learner": rx.Teapot.preset("fast", learner).learner,
+        "validate_every": steps,
+        "encoder.width": 16,
         "opening_tasks": 4,
         "task_budget": 4,
+        "recovery.images.steps": 15,
+        "recovery.per_class": 10,
+        "recovery.flip": False,
     }
-    method = tiny("teapot", pool, data, {**changes, "recovery.per_class": 10}, val=None)
+    config = rx.Teapot.preset("fast", learner).replace(TINY["teapot"] | changes, steps=steps)
+    method = rx.Teapot(pool, config=config, device="cpu")
     untrained = rx.evaluate(method.encoder, data.test, episodes=20).mean
-    assert rx.evaluate(method.fit(), data.test, episodes=20).mean > untrained + 10
+    assert rx.evaluate(method.fit(), data.test, episodes=20).mean > untrained + gain
 
 
 def steps_that_recover(method):

@@ -21,9 +21,9 @@ def inputs(before, after, height, width, batch=2, **where):
     return [torch.randn(shape).to(**where) for shape in shapes]
 
 
-def assert_matches(op, tensors, upsample, layout="contiguous"):
+def assert_matches(op, tensors, upsample, layout="contiguous", leeway=1):
     functions = (functools.partial(f, upsample=upsample) for f in (op, definition))
-    assert_parity(*functions, tensors, layout)
+    assert_parity(*functions, tensors, layout, leeway)
 
 
 @pytest.mark.usefixtures("backend")
@@ -33,7 +33,9 @@ def assert_matches(op, tensors, upsample, layout="contiguous"):
     "shape", [(3, 32, 8, 8), (37, 3, 5, 19), (1, 2, 1, 1), (64, 96, 9, 6)], ids=str
 )
 def test_every_route_matches_the_definition(shape, dtype, upsample, device):
-    assert_matches(conv3x3, inputs(*shape, device=device, dtype=dtype), upsample)
+    # The folded kernel is rounded, and so is each partial sum where the CPU lacks bfloat16.
+    leeway = 2 if upsample and dtype == torch.bfloat16 else 1
+    assert_matches(conv3x3, inputs(*shape, device=device, dtype=dtype), upsample, leeway=leeway)
 
 
 @pytest.mark.usefixtures("backend")
