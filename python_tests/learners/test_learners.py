@@ -60,6 +60,19 @@ def test_the_maml_gradient_goes_through_the_inner_steps():
     assert rough != pytest.approx(exact, rel=1e-2)
 
 
+@pytest.mark.parametrize("head", [Maml(0.1), "finetune"], ids=str)
+def test_tuning_predicts_with_the_support_statistics(head):
+    encoder = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.Flatten())
+    support, query = torch.rand(2, 6, 3, 2, 2)
+
+    def logits(images):
+        return rx.FewShotClassifier(encoder, head).fit(support, [0, 1, 2] * 2)(images)
+
+    before = logits(query)
+    encoder[1].running_mean += 5
+    torch.testing.assert_close(logits(query[:1]), before[:1])
+
+
 def test_tied_weights_stay_tied_under_maml():
     encoder = nn.Sequential(nn.Flatten(), nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
     encoder[3].weight, seen = encoder[1].weight, []

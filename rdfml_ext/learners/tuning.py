@@ -9,8 +9,14 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from rdfml_ext._support.devices import batch_statistics
 from rdfml_ext.learners.base import Learner, Scorer, embed, mix_tasks
+
+
+def _track_last_batch(model: nn.Module) -> None:
+    """Have BatchNorm normalise with each batch, and keep the last one's statistics for `eval`."""
+    for layer in model.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.train().momentum = 1.0
 
 
 class _Adapted:
@@ -47,7 +53,7 @@ class _Adapted:
 class Maml(Learner):
     """Gradient descent on the whole encoder and a linear head.
 
-    BatchNorm uses the support set's statistics in the inner steps, and running ones to predict.
+    BatchNorm keeps the support set's statistics to predict, since the head was fitted under them.
     Mixing tasks mixes their images, since there is no one embedding to mix.
     """
 
@@ -58,12 +64,17 @@ class Maml(Learner):
     first_order: bool = False
 
     def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
-        with torch.inference_mode(False), torch.enable_grad(), batch_statistics(encoder):
-            weights = {name: p.detach().requires_grad_() for name, p in encoder.named_parameters()}
-            adapted = _Adapted(encoder, weights, ways)
+        with torch.inference_mode(False), torch.enable_grad():
+            model = copy.deepcopy(encoder).eval().requires_grad_()
+            support, labels = support.clone(), labels.clone()
+            _track_last_batch(model)
+            adapted = _Adapted(model, dict(model.named_parameters()), ways)
             for _ in range(self.test_steps):
-                adapted.descend(support.clone(), labels.clone(), self.inner_lr, second_order=False)
+                adapted.descend(support, labels, self.inner_lr, second_order=False)
             adapted.freeze()
+            with torch.no_grad():
+                adapted(support)
+            model.eval()
         return adapted
 
     def meta_logits(
@@ -105,9 +116,7 @@ class FineTune(Learner):
                 probe = embed(model, support[:1])
             weight = probe.new_zeros(ways, probe.shape[1], requires_grad=True)
             bias = probe.new_zeros(ways, requires_grad=True)
-            for layer in model.modules():
-                if isinstance(layer, _BatchNorm):
-                    layer.train().momentum = 1.0
+            _track_last_batch(model)
             optimizer = torch.optim.Adam([*model.parameters(), weight, bias], self.lr, fused=True)
             for _ in range(self.steps):
                 optimizer.zero_grad()
