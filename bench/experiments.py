@@ -207,8 +207,13 @@ SUITES: dict[str, dict[str, Experiment]] = {
         name: Experiment(resistance(SHORT | c), attacked={5: 30}) for name, c in _ABLATIONS.items()
     },
     "poison": {
-        f"{kind.name}, {rate}%, {defence}": Experiment(poisoned(kind, changes, rate, defence))
-        for kind, changes, rates in ((rx.Teapot, SMALL, RATES), (rx.Purer, {}, (20, 40)))
+        f"{kind.name}, {rate}%, {defence}": Experiment(
+            poisoned(kind, changes, rate, defence), seeds=seeds
+        )
+        for kind, changes, rates, seeds in (
+            (rx.Teapot, SMALL, RATES, 1),
+            (rx.Purer, {}, (20, 40), 3),
+        )
         for rate in rates
         for defence in ("no defence", "ROSY", "screened", "benign only")
         if defence != "benign only"
