@@ -84,7 +84,7 @@ def run(suite: str, name: str, seed: int, folder: Path, arguments: argparse.Name
 
 
 def row(name: str, experiment: Experiment, results: list[dict[str, Any]]) -> dict[str, object]:
-    """Accuracies are means over the seeds, and costs the largest. The rest is the first seed's."""
+    """Scores are means over the seeds, and costs the largest. The rest is the first seed's."""
     cells: dict[str, object] = {"run": name, "seeds": len(results)}
     for key, first in results[0].items():
         values = [result[key] for result in results]
@@ -92,6 +92,8 @@ def row(name: str, experiment: Experiment, results: list[dict[str, Any]]) -> dic
             cells[key] = " / ".join(
                 f"{statistics.mean(v[shot][0] for v in values):.1f}" for shot in (0, 1)
             )
+        elif key == "RSR":
+            cells[key] = f"{statistics.mean(values):.2f}"
         else:
             cells[key] = (
                 f"{max(values):.{0 if key == 'seconds' else 2}f}"
