@@ -46,6 +46,13 @@ def test_purer_draws_images_that_its_teachers_recognise(pool, data):
     ).float().mean() > 0.9
 
 
+def test_purer_keeps_teachers_that_passed_screening(pool, data):
+    often, never = (
+        tiny("purer", pool, data, {"reseat_every": every}, select="rosy").fit() for every in (1, 99)
+    )
+    assert same_weights(often, never)
+
+
 def test_the_curriculum_of_purer_acts_only_after_its_warm_up(pool, data):
     plain, late, early = (
         tiny("purer", pool, data, changes).fit()

@@ -35,7 +35,8 @@ class PurerConfig(Config):
         image_lr: Adam's rate, in pixel units; the published 0.01 is in normalised ones.
         curriculum_from, patience, hardness: From that step on, after `patience` steps without a
             gain in training accuracy, the images also ascend `hardness` times an episode's loss.
-        reseat_every: Under a selector that learns, one teacher is replaced this often.
+        reseat_every: Under a selector that learns, one teacher is replaced this often. That
+            starts its images again, so teachers that have passed an audit are left in place.
     """
 
     steps: int = 400
@@ -179,7 +180,8 @@ class Purer(DataFreeMethod[PurerConfig]):
         ranks.average([accuracy])
         self.plateau.observe(float(accuracy))
         metrics = {"loss": self.update(loss, step), "train_accuracy": 100 * float(accuracy)}
-        if self.selector.learns and (step + 1) % config.reseat_every == 0:
+        on_trial = self.selector.learns and not self.selector.vetted
+        if on_trial and (step + 1) % config.reseat_every == 0:
             self._reward(seats.teachers)
             self._seat(step // config.reseat_every % len(seats.images), self._select(1)[0])
         return metrics

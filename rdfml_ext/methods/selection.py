@@ -25,9 +25,11 @@ class Selector(ABC):
 
     Attributes:
         learns: Whether `update` does anything, and a reward is worth measuring.
+        vetted: Whether every teacher that it can pick has passed an audit.
     """
 
     learns = False
+    vetted = False
 
     def __init__(self, size: int) -> None:
         check_count("size", size)
@@ -92,7 +94,7 @@ class Rosy(Selector):
         self.weights = torch.zeros(size, requires_grad=True)
         self.trusted = torch.ones(size, dtype=torch.bool)
         self.baseline: float | None = None
-        self._lr, self._momentum, self._screened = lr, momentum, False
+        self._lr, self._momentum = lr, momentum
         self._optimizer = torch.optim.Adam([self.weights], lr)
 
     @classmethod
@@ -112,7 +114,7 @@ class Rosy(Selector):
                 f"and {verdicts[0].reason}"
             )
         selector = cls(len(pool), lr=lr)
-        selector._screened = True
+        selector.vetted = True
         for verdict in verdicts:
             selector.trusted[verdict.index] = verdict.trusted
             selector.weights.data[verdict.index] = _WEIGHT_A_POINT * (
@@ -125,7 +127,7 @@ class Rosy(Selector):
         return self._log_probabilities().detach().exp()
 
     def select(self, count: int, rng: torch.Generator | None = None) -> list[int]:
-        if self._screened:
+        if self.vetted:
             return super().select(count, rng)
         return self.probabilities.multinomial(count, replacement=True, generator=rng).tolist()
 
@@ -140,7 +142,7 @@ class Rosy(Selector):
     def describe(self) -> dict[str, Any]:
         return {
             "name": "Rosy",
-            "screened": self._screened,
+            "screened": self.vetted,
             "lr": self._lr,
             "momentum": self._momentum,
         }
