@@ -47,7 +47,7 @@ void forward(const BlockForward& a, Context& context) {
     double* totals = pivots ? sums.cleared(part) : nullptr;
     bands.each(part, [&](int64_t in, int64_t out, int rows, int64_t windows) {
       // The band comes from memory for its moments, and from L1 for its windows.
-      if (pivots) add_rows(x + in, rows * bands.in.width, channels, channels, pivots, totals);
+      if (pivots) add_rows(x + in, rows * bands.in.width, channels, pivots, totals);
       for (int64_t w = 0; w < windows; ++w, in += 2 * channels, out += channels) {
         for_each_vector<T>(channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
           const Vec<T> scale = load(affine + c, n), shift = load(affine + channels + c, n);

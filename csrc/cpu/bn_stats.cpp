@@ -31,40 +31,82 @@ RDFML_INLINE void add_plane(const T* x, int64_t size, Acc<T> pivot, double& tota
   }
 }
 
-// Planes shorter than this are summed as the columns of an (outer, channels * inner) matrix, which
+// Rows up to this length are summed down their columns, in registers. Longer ones go in strips.
+constexpr int64_t kShortRow = 256;
+
+template <class T>
+void row_moments(const Moments& a, Context& context) {
+  const int64_t channels = a.shape.channels;
+  const T* x = static_cast<const T*>(a.x);
+  const Acc<T>* pivots = channel_pivots(x, a.shape, context);
+  const Partition rows(a.shape.outer, greater(32, kElementsPerThread / channels), 32);
+  const ChannelSums sums(context, rows.parts, channels);
+  parallel_for(rows.parts, rows.step * channels, [=](int64_t part) {
+    add_rows(x + rows.begin(part) * channels, rows.end(part) - rows.begin(part), channels, pivots,
+             sums.cleared(part));
+  });
+  sums.finish(pivots, a.shape.count(), a.stats);
+}
+
+// Planes up to this size are summed as the columns of an (outer, channels * inner) matrix, which
 // spares a sum across lanes for each of them.
 constexpr int64_t kShortPlane = 64;
 
+// Running sums of some adjacent columns, few enough to stay in L1.
 template <class T>
-void column_moments(const Moments& a, Context& context) {
-  const auto [outer, channels, inner] = a.shape;
-  const int64_t columns = channels * inner;
+struct Strip {
+  static constexpr int64_t kMost = 1024;
+  Acc<T> pivots[kMost], total[kMost], squares[kMost];
+  int64_t width;
+
+  template <int Rows>
+  RDFML_INLINE void add(const T* x, int64_t stride) {
+    for_each_vector<T>(width, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
+      const Vec<T> pivot = load(pivots + i, kLanes<T>);
+      Vec<T> s = load(total + i, kLanes<T>), q = load(squares + i, kLanes<T>);
+      for (int row = 0; row < Rows; ++row) {
+        const Vec<T> d = load(x + row * stride + i, n) - pivot;
+        s += d;
+        q += d * d;
+      }
+      store(total + i, s, kLanes<T>);
+      store(squares + i, q, kLanes<T>);
+    });
+  }
+
+  // Rows often lie a multiple of 4 kB apart, so many more at a time would evict each other.
+  void add(const T* x, int64_t rows, int64_t stride) {
+    int64_t row = 0;
+    for (; row + 4 <= rows; row += 4) add<4>(x + row * stride, stride);
+    for (; row < rows; ++row) add<1>(x + row * stride, stride);
+  }
+};
+
+template <class T>
+void strip_moments(const Moments& a, Context& context) {
+  const int64_t channels = a.shape.channels, inner = a.shape.inner, columns = channels * inner;
   const T* x = static_cast<const T*>(a.x);
   const Acc<T>* pivots = channel_pivots(x, a.shape, context);
-  Acc<T>* column_pivots = context.scratch<Acc<T>>(columns);
-  for (int64_t c = 0; c < channels; ++c) {
-    for (int64_t i = 0; i < inner; ++i) column_pivots[c * inner + i] = pivots[c];
-  }
-  // Columns go in strips whose sums fit in L1.
-  const Partition rows(outer, greater(32, kElementsPerThread / columns), 32);
-  const Partition strips(channels, inner == 1 ? channels : 1024 / inner, channels);
+  const Partition rows(a.shape.outer, greater(kRun, kElementsPerThread / columns), 32);
+  const Partition groups(channels, Strip<T>::kMost / inner, channels);
   const ChannelSums sums(context, rows.parts, channels);
-  parallel_for(rows.parts * strips.parts, rows.step * strips.step * inner, [=](int64_t task) {
-    const int64_t part = task / strips.parts, strip = task % strips.parts;
-    const T* first = x + rows.begin(part) * columns;
-    const int64_t count = rows.end(part) - rows.begin(part);
-    if (inner == 1) return add_rows(first, count, columns, columns, pivots, sums.cleared(part));
-    const int64_t begin = strips.begin(strip), width = (strips.end(strip) - begin) * inner;
-    double local[2 * 1024] = {};
-    add_rows(first + begin * inner, count, width, columns, column_pivots + begin * inner, local);
-    for (int64_t c = begin; c < strips.end(strip); ++c) {
-      double total = 0, squares = 0;
-      for (int64_t i = (c - begin) * inner; i < (c - begin + 1) * inner; ++i) {
-        total += local[i];
-        squares += local[width + i];
+  parallel_for(rows.parts * groups.parts, rows.step * groups.step * inner, [=](int64_t task) {
+    const int64_t part = task / groups.parts, first = groups.begin(task % groups.parts);
+    const int64_t count = groups.end(task % groups.parts) - first;
+    double *total = sums.of(part) + first, *squares = total + channels;
+    Strip<T> strip{.width = count * inner};
+    for (int64_t c = 0; c < count; ++c) {
+      total[c] = squares[c] = 0;
+      for (int64_t i = 0; i < inner; ++i) strip.pivots[c * inner + i] = pivots[first + c];
+    }
+    for (int64_t row = rows.begin(part); row < rows.end(part); row += kRun) {
+      strip.add(x + row * columns + first * inner, lesser(kRun, rows.end(part) - row), columns);
+      for (int64_t i = 0; i < inner; ++i) {
+        for (int64_t c = 0; c < count; ++c) {
+          total[c] += std::exchange(strip.total[c * inner + i], 0);
+          squares[c] += std::exchange(strip.squares[c * inner + i], 0);
+        }
       }
-      sums.of(part)[c] = total;
-      sums.of(part)[channels + c] = squares;
     }
   });
   sums.finish(pivots, a.shape.count(), a.stats);
@@ -127,7 +169,9 @@ template <>
 void run(const Moments& a, Context& context) {
   dispatch(a.dtype, [&](auto type) {
     using T = decltype(type);
-    a.shape.inner <= kShortPlane ? column_moments<T>(a, context) : plane_moments<T>(a, context);
+    if (a.shape.inner == 1 && a.shape.channels <= kShortRow) return row_moments<T>(a, context);
+    if (a.shape.inner <= kShortPlane) return strip_moments<T>(a, context);
+    plane_moments<T>(a, context);
   });
 }
 

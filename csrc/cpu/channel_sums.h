@@ -49,8 +49,7 @@ const Acc<T>* channel_pivots(const T* x, const ChannelShape& shape, Context& con
 
 // Adds the deviations of a (rows, columns) matrix from the pivots, and their squares, to sums.
 template <class T>
-void add_rows(const T* x, int64_t rows, int64_t columns, int64_t stride, const Acc<T>* pivots,
-              double* sums) {
+void add_rows(const T* x, int64_t rows, int64_t columns, const Acc<T>* pivots, double* sums) {
   // A tile of about 4,096 values stays in L1 while its columns are walked.
   const int64_t tile = greater(16, lesser(kRun, 4096 / columns));
   for (int64_t first = 0; first < rows; first += tile) {
@@ -60,8 +59,8 @@ void add_rows(const T* x, int64_t rows, int64_t columns, int64_t stride, const A
       Vec<T> total{}, squares{};
       for (int64_t row = first; row < last; ++row) {
         // Hardware prefetchers do not follow a walk down columns.
-        __builtin_prefetch(x + (row + tile) * stride + c, 0, 2);
-        const Vec<T> d = load(x + row * stride + c, n) - pivot;
+        __builtin_prefetch(x + (row + tile) * columns + c, 0, 2);
+        const Vec<T> d = load(x + row * columns + c, n) - pivot;
         total += d;
         squares += d * d;
       }

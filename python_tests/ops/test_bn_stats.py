@@ -52,6 +52,11 @@ def test_parity(shape, layout, dtype, device):
     assert ops.bn_stat_loss(x, *running).dtype == running[0].dtype
 
 
+@pytest.mark.parametrize("shape", [(301, 2, 8, 8), (70, 1030), (67, 45, 7, 7)], ids=str)
+def test_many_short_planes(shape, device):
+    assert_parity(ops.channel_moments, moments, inputs(shape, device, torch.float32)[:1])
+
+
 @given(shape=st.lists(st.integers(1, 19), min_size=2, max_size=4), last=st.booleans())
 def test_any_shape(shape, last, device):
     assert_parity(
