@@ -93,11 +93,12 @@ def test_attacks_take_fractions(rdfml, run, folders):
         "--episodes=2",
         "--attack=pgd",
         "--eps=0",
+        "--eps=0.5/255",
         "--eps=8/255",
     )
-    zero, eight = json.loads(rdfml(*command, "--json"))[0]["attacks"]
+    zero, half, eight = json.loads(rdfml(*command, "--json"))[0]["attacks"]
     assert zero["worst"] == zero["clean"]
-    assert eight["eps"] == 8 / 255
+    assert (half["eps"], eight["eps"]) == (0.5 / 255, 8 / 255)
     assert f"{eight['pgd']['mean']:.1f} ±" in rdfml(*command).splitlines()[-1]
 
 
@@ -173,6 +174,7 @@ def test_the_demo(rdfml, tmp_path):
         ("evaluate nowhere --data {data}", "not a run"),
         ("evaluate {run} --data nowhere.npz", "no such file"),
         ("evaluate {run} --data {data} --attack pgd --eps 8", "8/255"),
+        ("evaluate {run} --data {data} --attack pgd --eps 8/0", "'8/0' is not a number"),
         ("evaluate {run} --data {data} --shots 20", "has 24 images"),
         (
             "predict {run} --support {data}/test {run}/run.json",

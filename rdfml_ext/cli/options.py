@@ -4,7 +4,6 @@ import importlib
 import json
 import sys
 from collections.abc import Sequence
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -81,9 +80,10 @@ def printable(value: object) -> str:
 
 
 def number(text: str) -> float:
-    """Such as "0.03" or "8/255"."""
+    """Such as "0.03", "8/255" or "0.5/255"."""
+    numerator, slash, denominator = text.partition("/")
     try:
-        return float(Fraction(text) if "/" in text else text)
+        return float(numerator) / float(denominator) if slash else float(text)
     except (ValueError, ZeroDivisionError):
         raise InputError(f"{text!r} is not a number or a fraction such as 8/255") from None
 
