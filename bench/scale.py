@@ -51,10 +51,12 @@ def memory(folder: Path, data: Path) -> list[dict[str, object]]:
         rx.pretrain_pool(
             rx.load_dataset(data).train, pool, rx.PretrainConfig(size, steps=0), device="cpu"
         )
-        seconds, gigabytes = cost(
-            1, "train", "distill", "--pool", pool, "--out", folder / f"run-{size}", *short
-        )
-        rows.append({"files": size, "seconds": f"{seconds:.0f}", "peak GB": f"{gigabytes:.2f}"})
+        for bank in 100, 1000:
+            run, limit = folder / f"run-{size}-{bank}", f"--set=memory_tasks={bank}"
+            seconds, peak = cost(1, "train", "distill", "--pool", pool, "--out", run, limit, *short)
+            rows.append(
+                {"files": size, "bank": bank, "seconds": f"{seconds:.0f}", "peak GB": f"{peak:.2f}"}
+            )
     return rows
 
 
