@@ -1,5 +1,7 @@
 #include "common/bn_stats.h"
 
+#include <utility>
+
 #include "cpu/channel_sums.h"
 
 namespace rdfml::RDFML_ISA {
@@ -56,7 +58,7 @@ constexpr int64_t kShortPlane = 64;
 template <class T>
 struct Strip {
   static constexpr int64_t kMost = 1024;
-  Acc<T> pivots[kMost], total[kMost], squares[kMost];
+  Acc<T> pivots[kMost] = {}, total[kMost] = {}, squares[kMost] = {};
   int64_t width;
 
   template <int Rows>
