@@ -1,4 +1,5 @@
-cmake_minimum_required(VERSION 3.24)
+# CMake 3.25.1, as in Debian 12, cannot ask nvcc for C++20.
+cmake_minimum_required(VERSION 3.26)
 project(rdfml_ext LANGUAGES CXX)
 
 option(RDFML_CUDA "Build the CUDA kernels if nvcc is found" ON)
@@ -17,7 +18,12 @@ include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
+
+# In an isolated build, pip puts pybind11 where CMake does not search.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import pybind11; print(pybind11.get_cmake_dir(), end='')"
+  OUTPUT_VARIABLE pybind11_hint COMMAND_ERROR_IS_FATAL ANY)
+find_package(pybind11 CONFIG REQUIRED HINTS "${pybind11_hint}")
 
 # find_package(Torch) aborts on a CUDA torch without a toolkit, so ask Python where torch lies.
 execute_process(
