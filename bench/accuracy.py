@@ -94,12 +94,10 @@ def row(name: str, experiment: Experiment, results: list[dict[str, Any]]) -> dic
             )
         elif key == "RSR":
             cells[key] = f"{statistics.mean(values):.2f}"
+        elif key in ("seconds", "GB"):
+            cells[key] = f"{max(values):.{0 if key == 'seconds' else 2}f}"
         else:
-            cells[key] = (
-                f"{max(values):.{0 if key == 'seconds' else 2}f}"
-                if isinstance(first, float)
-                else first
-            )
+            cells[key] = first
     return cells | ({"paper": experiment.paper} if experiment.paper else {})
 
 

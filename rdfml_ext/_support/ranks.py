@@ -26,6 +26,11 @@ def my_share(total: int) -> int:
     return -(-total // world_size())
 
 
+def my_items(items: Sequence[T]) -> Sequence[T]:
+    """Every n-th item. With more ranks than items some repeat, so each rank has one to average."""
+    return items[rank() % len(items) :: world_size()]
+
+
 def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]

@@ -36,6 +36,13 @@ class Accuracy(NamedTuple):
         return f"{self.mean:.1f} ± {self.interval:.1f}"
 
 
+def task_shape(data: ImageSet) -> dict[str, Any]:
+    """5-way 5-shot with 15 queries, or as near as a small set allows."""
+    smallest = min(map(len, data.members))
+    shots = min(5, smallest // 2)
+    return {"ways": min(5, len(data.classes)), "shots": shots, "queries": min(15, smallest - shots)}
+
+
 def draw_episodes(
     data: ImageSet, episodes: int, ways: int, shots: int, queries: int, seed: int
 ) -> Episodes:

@@ -13,7 +13,7 @@ from rdfml_ext._support.devices import Device, autocast, resolve_device
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data import ImageSet, sample_episodes
-from rdfml_ext.evaluation.clean import embed_images, score_embeddings
+from rdfml_ext.evaluation.clean import embed_images, score_embeddings, task_shape
 from rdfml_ext.learners import ProtoNet
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
 from rdfml_ext.pool import ModelPool
@@ -66,9 +66,7 @@ def audit(
     data = data.subset(
         torch.randperm(len(data.classes), generator=rng)[:MOST_CLASSES].tolist(), IMAGES_A_CLASS
     )
-    smallest, ways = min(map(len, data.members)), min(5, len(data.classes))
-    shots = min(5, smallest // 2)
-    tasks = sample_episodes(data.members, EPISODES, ways, shots, min(15, smallest - shots), rng)
+    tasks = sample_episodes(data.members, EPISODES, **task_shape(data), rng=rng)
 
     def score(features: Callable[[Tensor], Tensor], size: int) -> float:
         with autocast(device, "auto"):

@@ -1,6 +1,7 @@
 """Learners that change the encoder's weights for each task. The encoder itself is left alone."""
 
 import copy
+from abc import abstractmethod
 from dataclasses import dataclass
 
 import torch
@@ -9,14 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from rdfml_ext.learners.base import Learner, Scorer, embed, mix_tasks
-
-
-def _track_last_batch(model: nn.Module) -> None:
-    """Have BatchNorm normalise with each batch, and keep the last one's statistics for `eval`."""
-    for layer in model.modules():
-        if isinstance(layer, _BatchNorm):
-            layer.train().momentum = 1.0
+from rdfml_ext.learners.base import Learner, Scorer, mix_tasks
 
 
 class _Adapted:
@@ -50,10 +44,37 @@ class _Adapted:
 
 
 @dataclass(frozen=True)
-class Maml(Learner):
-    """Gradient descent on the whole encoder and a linear head.
+class _Tuning(Learner):
+    """Tunes a copy of the encoder under a new head.
 
     BatchNorm keeps the support set's statistics to predict, since the head was fitted under them.
+    """
+
+    @abstractmethod
+    def _tune(self, adapted: _Adapted, support: Tensor, labels: Tensor) -> None: ...
+
+    def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
+        with torch.inference_mode(False), torch.enable_grad():
+            model = copy.deepcopy(encoder).eval().requires_grad_()
+            for layer in model.modules():
+                if isinstance(layer, _BatchNorm):
+                    layer.train().momentum = 1.0
+            adapted, support = (
+                _Adapted(model, dict(model.named_parameters()), ways),
+                support.clone(),
+            )
+            self._tune(adapted, support, labels.clone())
+            adapted.freeze()
+            with torch.no_grad():
+                adapted(support)
+            model.eval()
+        return adapted
+
+
+@dataclass(frozen=True)
+class Maml(_Tuning):
+    """Gradient descent on the whole encoder and a linear head.
+
     Mixing tasks mixes their images, since there is no one embedding to mix.
     """
 
@@ -63,19 +84,9 @@ class Maml(Learner):
     test_steps: int = 10
     first_order: bool = False
 
-    def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
-        with torch.inference_mode(False), torch.enable_grad():
-            model = copy.deepcopy(encoder).eval().requires_grad_()
-            support, labels = support.clone(), labels.clone()
-            _track_last_batch(model)
-            adapted = _Adapted(model, dict(model.named_parameters()), ways)
-            for _ in range(self.test_steps):
-                adapted.descend(support, labels, self.inner_lr, second_order=False)
-            adapted.freeze()
-            with torch.no_grad():
-                adapted(support)
-            model.eval()
-        return adapted
+    def _tune(self, adapted: _Adapted, support: Tensor, labels: Tensor) -> None:
+        for _ in range(self.test_steps):
+            adapted.descend(support, labels, self.inner_lr, second_order=False)
 
     def meta_logits(
         self,
@@ -101,28 +112,19 @@ class Maml(Learner):
 
 
 @dataclass(frozen=True)
-class FineTune(Learner):
-    """Adam on a copy of the encoder and a new head; BatchNorm keeps the support's statistics."""
+class FineTune(_Tuning):
+    """Adam on the whole encoder and a linear head."""
 
     name = "finetune"
     lr: float = 1e-3
     steps: int = 30
 
-    def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
-        with torch.inference_mode(False), torch.enable_grad():
-            model = copy.deepcopy(encoder).eval().requires_grad_()
-            support, labels = support.clone(), labels.clone()
-            with torch.no_grad():
-                probe = embed(model, support[:1])
-            weight = probe.new_zeros(ways, probe.shape[1], requires_grad=True)
-            bias = probe.new_zeros(ways, requires_grad=True)
-            _track_last_batch(model)
-            optimizer = torch.optim.Adam([*model.parameters(), weight, bias], self.lr, fused=True)
-            for _ in range(self.steps):
-                optimizer.zero_grad()
-                F.cross_entropy(F.linear(embed(model, support), weight, bias), labels).backward()
-                optimizer.step()
-            with torch.no_grad():
-                model(support)
-            model.eval().requires_grad_(False)
-        return lambda images: F.linear(embed(model, images), weight.detach(), bias.detach())
+    def _tune(self, adapted: _Adapted, support: Tensor, labels: Tensor) -> None:
+        with torch.no_grad():
+            adapted(support[:2])  # The first call makes the head.
+        tensors = [*adapted.weights.values(), *adapted.head]
+        optimizer = torch.optim.Adam(tensors, self.lr, fused=True)
+        for _ in range(self.steps):
+            optimizer.zero_grad()
+            F.cross_entropy(adapted(support), labels).backward()
+            optimizer.step()

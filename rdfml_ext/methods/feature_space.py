@@ -52,7 +52,7 @@ class FeatureSpace:
     ) -> None:
         """Two passes over the teachers' responses to one set of images, holding one at a time."""
         gram = torch.zeros((), device=self.device)
-        for teacher in teachers[ranks.rank() % len(teachers) :: ranks.world_size()]:
+        for teacher in ranks.my_items(teachers):
             standard = _standardise(respond(teacher), shares)[0]
             gram = torch.addmm(gram, standard, standard.T)
         ranks.average([gram])

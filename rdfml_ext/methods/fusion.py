@@ -170,8 +170,7 @@ class Dro(_Fusion[DroConfig]):
 
     def _step(self) -> dict[str, float]:
         config, network = self.config, self.network
-        teachers = self._select(config.teachers_a_step)
-        teachers = teachers[ranks.rank() % len(teachers) :: ranks.world_size()]
+        teachers = ranks.my_items(self._select(config.teachers_a_step))
         weights = torch.stack([self._weights_of(teacher) for teacher in teachers])
         embeddings = F.embedding(torch.tensor(teachers, device=self.device), network.embeddings)
 

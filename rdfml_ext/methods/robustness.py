@@ -7,7 +7,7 @@ from torch import nn
 from rdfml_ext.attacks import PGD
 from rdfml_ext.data import ImageSet
 from rdfml_ext.evaluation import evaluate_robustness
-from rdfml_ext.training.method import task_shape
+from rdfml_ext.evaluation.clean import task_shape
 
 _EPISODES = 4
 # Healthy models do a few points better against one step than against ten; overfitted ones, tens.

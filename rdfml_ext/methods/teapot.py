@@ -183,7 +183,7 @@ class Teapot(DataFreeMethod[TeapotConfig]):
 
     def _new_task_loss(self, tasks: Sequence[RecoveredTask]) -> Tensor:
         losses, shots = [], self.config.shots
-        for task in tasks[ranks.rank() % len(tasks) :: ranks.world_size()]:
+        for task in ranks.my_items(tasks):
             images = to_floats(task.images).to(self.device)
             with self._autocast():
                 logits, labels = query_logits(

@@ -14,14 +14,13 @@ from rdfml_ext.attacks import CW
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.images import sheet_png
 from rdfml_ext.evaluation import Verdict, evaluate, sweep_eps
-from rdfml_ext.evaluation.clean import draw_episodes
+from rdfml_ext.evaluation.clean import draw_episodes, task_shape
 from rdfml_ext.inversion import Recovery
 from rdfml_ext.learners import FewShotClassifier
 from rdfml_ext.nn import Encoder
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.report import plots
 from rdfml_ext.training import Run, load_encoder
-from rdfml_ext.training.method import task_shape
 
 _RADII = [level / 255 for level in (0, 1, 2, 4, 8, 16, 32)]
 _EXAMPLES = 8

@@ -16,6 +16,7 @@ from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data import ImageSet
 from rdfml_ext.evaluation import evaluate
+from rdfml_ext.evaluation.clean import task_shape
 from rdfml_ext.learners import Head, Learner
 from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.nn.block import ConvBlock
@@ -205,10 +206,3 @@ class Method(ABC, Generic[C]):
                 )
         encoder.learner = learner.describe()
         return encoder.to(self.device)
-
-
-def task_shape(data: ImageSet) -> dict[str, Any]:
-    """5-way 5-shot with 15 queries, or as near as a small set allows."""
-    smallest = min(map(len, data.members))
-    shots = min(5, smallest // 2)
-    return {"ways": min(5, len(data.classes)), "shots": shots, "queries": min(15, smallest - shots)}

@@ -28,7 +28,7 @@ from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.preprocess import Preprocess
 from rdfml_ext.pool import ModelPool, manifest
 from rdfml_ext.training.run import sole_writer
-from rdfml_ext.training.settings import differences, to_json
+from rdfml_ext.training.settings import check_resumable, to_json
 
 _RECIPE = "pretrain.json"
 
@@ -93,11 +93,7 @@ def _train_one(
 
 def _claim(folder: Path, recipe: dict[str, Any], resume: bool) -> None:
     if resume and (folder / _RECIPE).exists():
-        changed = list(differences(read_json_object(folder / _RECIPE), recipe))
-        if changed:
-            raise InputError(
-                f"cannot resume {folder} with other settings: {'; '.join(changed[:4])}"
-            )
+        check_resumable(folder, read_json_object(folder / _RECIPE), recipe)
     elif visible_entries(folder):
         raise InputError(f"{folder} is not empty; use resume, or another folder")
     write_json(folder / _RECIPE, recipe)

@@ -23,7 +23,7 @@ from rdfml_ext._support.seeds import seeded
 from rdfml_ext.learners.registry import make_learner
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
 from rdfml_ext.pool.checkpoints import match_weights
-from rdfml_ext.training.settings import differences, override
+from rdfml_ext.training.settings import check_resumable, override
 from rdfml_ext.training.storage import FORMAT, check_format, load_state, save_state
 
 Record = dict[str, Any]
@@ -79,11 +79,7 @@ class Run:
         if resume and overwrite:
             raise InputError("choose one of resume and overwrite")
         if resume and self.manifest.exists():
-            changed = list(differences(self.description(), {"format": FORMAT, **description}))
-            if changed:
-                raise InputError(
-                    f"cannot resume {self.folder} with other settings: {'; '.join(changed[:4])}"
-                )
+            check_resumable(self.folder, self.description(), {"format": FORMAT, **description})
             return load_state(self.checkpoint) if self.checkpoint.exists() else None
         if self.manifest.exists() and not overwrite:
             raise InputError(

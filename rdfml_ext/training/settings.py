@@ -5,6 +5,7 @@ import json
 import types
 import typing
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from rdfml_ext._support.errors import InputError, check_choice, check_keys
@@ -65,10 +66,15 @@ def override(config: T, changes: Mapping[str, Any]) -> T:
     return dataclasses.replace(current, **values)
 
 
-def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
+def _differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
     """Where two JSON values differ. A key that only `given` has is a setting newer than the run."""
     if isinstance(stored, dict) and isinstance(given, dict):
         for key in stored:
-            yield from differences(stored[key], given.get(key), f"{path}.{key}" if path else key)
+            yield from _differences(stored[key], given.get(key), f"{path}.{key}" if path else key)
     elif stored != given:
         yield f"{path} was {stored!r:.60}, and is now {given!r:.60}"
+
+
+def check_resumable(folder: Path, stored: Any, given: Any) -> None:
+    if changed := list(_differences(stored, given)):
+        raise InputError(f"cannot resume {folder} with other settings: {'; '.join(changed[:4])}")
