@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import SUITES, Experiment, Lab, is_benign
+from matplotlib.figure import Figure
 from measure import machine, publish, table
 from torch import nn
 
@@ -32,17 +33,24 @@ def train(
     if isinstance(subject, nn.Module):
         return {"LAST": subject}, {}
     shutil.rmtree(folder / "run", ignore_errors=True)
-    encoders = {"LAST": subject.fit(folder / "run")}
-    facts = {
+    pool = getattr(subject, "pool", ())
+    benign, curve = [i for i, teacher in enumerate(pool) if is_benign(teacher)], []
+
+    def note_rsr(_: object = None) -> None:
+        if len(benign) < len(pool):
+            curve.append((subject.steps_done, subject.selector.rsr(benign)))
+
+    note_rsr()
+    encoders = {"LAST": subject.fit(folder / "run", callback=note_rsr)}
+    facts: dict[str, Any] = {
         "seconds": time.perf_counter() - start,
         "GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
         "parameters": sum(parameter.numel() for parameter in encoders["LAST"].parameters()),
     }
     if subject.total_steps > 1:
         encoders["PEAK"] = rx.load_encoder(folder / "run", "best").to(lab.device)
-    benign = [i for i, teacher in enumerate(getattr(subject, "pool", ())) if is_benign(teacher)]
-    if benign and len(benign) < len(subject.pool):
-        facts["RSR"] = subject.selector.rsr(benign)
+    if curve:
+        facts["RSR"] = curve
     return encoders, facts
 
 
@@ -93,12 +101,24 @@ def row(name: str, experiment: Experiment, results: list[dict[str, Any]]) -> dic
                 f"{statistics.mean(v[shot][0] for v in values):.1f}" for shot in (0, 1)
             )
         elif key == "RSR":
-            cells[key] = f"{statistics.mean(values):.2f}"
+            cells[key] = f"{statistics.mean(curve[-1][1] for curve in values):.2f}"
         elif key in ("seconds", "GB"):
             cells[key] = f"{max(values):.{0 if key == 'seconds' else 2}f}"
         else:
             cells[key] = first
     return cells | ({"paper": experiment.paper} if experiment.paper else {})
+
+
+def plot_rsr(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
+    """The first seed's RSR against the step, for each run on a poisoned pool."""
+    curves = {name: found[0]["RSR"] for name, found in results.items() if "RSR" in found[0]}
+    if curves:
+        figure = Figure(figsize=(9, 5.5), layout="constrained")
+        axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "RSR", "ylim": (0, 1.02)})
+        for name, curve in curves.items():
+            axes.plot(*zip(*curve, strict=True), marker=".", label=name)
+        figure.legend(loc="outside right upper", frameon=False)
+        figure.savefig(path, dpi=150)
 
 
 def main() -> None:
@@ -142,6 +162,7 @@ def main() -> None:
         results,
         table(rows),
     )
+    plot_rsr(results, arguments.out / f"{arguments.suite}-rsr.png")
 
 
 if __name__ == "__main__":
