@@ -23,6 +23,7 @@ from torch import nn
 import rdfml_ext as rx
 from rdfml_ext._support.devices import resolve_device
 from rdfml_ext.cli.options import assignments
+from rdfml_ext.nn.cost import blank_image, counting_macs
 from rdfml_ext.ops._backend import retain_freed_memory
 
 
@@ -47,7 +48,11 @@ def train(
         "GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
         "parameters": sum(parameter.numel() for parameter in encoders["LAST"].parameters()),
     }
-    if subject.total_steps > 1:
+    facts |= {"validation": f"{score:.1f}" for score in list(subject.validate().values())[:1]}
+    with counting_macs() as macs:
+        encoders["LAST"](blank_image(encoders["LAST"].input_size, lab.device))
+        facts["million multiply-adds"] = f"{macs() / 1e6:.1f}"
+    if rx.training.Run(folder / "run").weights("best").exists() and subject.total_steps > 1:
         encoders["PEAK"] = rx.load_encoder(folder / "run", "best").to(lab.device)
     if curve:
         facts["RSR"] = curve
@@ -67,7 +72,7 @@ def run(suite: str, name: str, seed: int, folder: Path, arguments: argparse.Name
         assignments(arguments.set),
     )
     encoders, result = train(experiment, lab, folder)
-    test = lab.data.test
+    test = lab.data.test.subset(range(len(lab.data.test.classes)), experiment.per_class)
     for which, encoder in encoders.items():
         result[which] = [
             rx.evaluate(encoder, test, shots=k, episodes=experiment.episodes, seed=seed)

@@ -12,10 +12,9 @@ from torch import nn
 import rdfml_ext as rx
 from rdfml_ext.data import Splits
 from rdfml_ext.data.glyphs import draw_glyphs
-from rdfml_ext.nn.encoder import EncoderSpec
 
 RATES = 10, 20, 40, 60, 80
-PUBLISHED = "timm:resnet18.a1_in1k", "hf:microsoft/resnet-50", "hf:google/vit-base-patch16-224"
+RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
 # TEAPOT at about a third of the `fast` preset's cost, for tables that need dozens of runs.
 SMALL = {
     "steps": 800,
@@ -56,11 +55,9 @@ class Lab:
     def method(
         self, kind: Any, *source: Any, changes: Any = None, preset: Any = (), **more: Any
     ) -> Any:
-        config = kind.preset("fast", *preset) if preset else kind.presets["fast"]
-        config = config.replace({**(changes or {}), **self.changes})
-        return kind(
-            *source, val=self.data.val, config=config, seed=self.seed, device=self.device, **more
-        )
+        config = kind.preset("fast", *preset).replace({**(changes or {}), **self.changes})
+        arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
+        return kind(*source, config=config, **arguments)
 
 
 @dataclass(frozen=True)
@@ -71,6 +68,7 @@ class Experiment:
     seeds: int = 1
     split: str = "cifar-fs"
     episodes: int = 600
+    per_class: int | None = None  # test images, for encoders too dear to run on all
     attacked: dict[int, int] = field(default_factory=dict)  # episodes under PGD-20 and CW, by shots
     autoattack: int = 0  # 5-shot episodes under AutoAttack
     paper: str = ""
@@ -104,7 +102,7 @@ def best_teacher(lab: Lab, pool: rx.ModelPool | None = None) -> nn.Module:
 
 def untrained(lab: Lab) -> nn.Module:
     torch.manual_seed(lab.seed)
-    return rx.nn.Encoder(EncoderSpec()).to(lab.device)
+    return rx.nn.Encoder(rx.EncoderSpec()).to(lab.device)
 
 
 def poisoned(kind: Any, changes: Any, rate: int, defence: str) -> Callable[[Lab], Any]:
@@ -130,14 +128,16 @@ def glyph_pool(lab: Lab) -> rx.ModelPool:
     )
 
 
-def with_published(
-    kind: Any, changes: dict[str, Any], names: tuple[str, ...]
+def published(
+    kind: Any, *names: str, folders: tuple[str, ...] = (), changes: Any = None, **more: Any
 ) -> Callable[[Lab], Any]:
+    """`images=True` stands for the training classes' images, whose labels are not read."""
+
     def build(lab: Lab) -> Any:
-        pool = rx.ModelPool([*lab.pool(models=5), *map(rx.Teacher.from_name, names)])
-        return lab.method(
-            kind, pool, changes={"recovery.per_class": 4, "recovery.images.steps": 12, **changes}
-        )
+        members = [teacher for folder in folders for teacher in lab.pool(folder)]
+        pool = rx.ModelPool([*members, *map(rx.Teacher.from_name, names)])
+        images = {"images": lab.data.train} if more.get("images") is True else {}
+        return lab.method(kind, pool, changes=changes, **more | images)
 
     return build
 
@@ -172,8 +172,8 @@ _ABLATIONS = {
     },
 }
 _VANILLA = {**SMALL, "interpolate": False, "mix": 0.0, "teacher_guided": False}
-_FEW_LABELS = {"steps": 1500, "least_tasks": 8, "anchors": 256, "rounds": 4, "images_a_round": 256}
-_FEW_TASKS = {"steps": 600, "opening_tasks": 8, "task_budget": 8}
+_BOUND, _WIDE = {"max_macs": 120e6}, {"encoder.width": 64}
+_CONV4S, _ALL_CONV4S = ("cifar-fs",), ("cifar-fs", "off-domain")
 _NO_FLIP = {"recovery.flip": False, "steps": 1500}
 
 SUITES: dict[str, dict[str, Experiment]] = {
@@ -256,13 +256,46 @@ SUITES: dict[str, dict[str, Experiment]] = {
             lambda lab: best_teacher(lab, glyph_pool(lab)), split="glyphs"
         ),
         "glyphs, untrained encoder": Experiment(untrained, split="glyphs"),
-        "5 Conv4 + 3 published, distillation": Experiment(
-            with_published(rx.PoolDistillation, _FEW_LABELS, PUBLISHED)
+        "glyphs, distillation, recovered images alone": Experiment(
+            lambda lab: lab.method(
+                rx.PoolDistillation, glyph_pool(lab), changes=_NO_FLIP, images="recovered"
+            ),
+            split="glyphs",
         ),
-        "5 Conv4, distillation": Experiment(with_published(rx.PoolDistillation, _FEW_LABELS, ())),
-        "5 Conv4 + 3 published, TEAPOT": Experiment(
-            with_published(rx.Teapot, _FEW_TASKS, PUBLISHED)
+        "glyphs, frozen, own pool": Experiment(
+            lambda lab: lab.method(rx.FrozenFeatures, glyph_pool(lab)), split="glyphs"
         ),
-        "5 Conv4, TEAPOT": Experiment(with_published(rx.Teapot, _FEW_TASKS, ())),
+        "glyphs, frozen, ResNet-18": Experiment(
+            published(rx.FrozenFeatures, RESNET, changes=_BOUND), split="glyphs"
+        ),
+        "glyphs, ResNet-18": Experiment(
+            published(rx.PoolDistillation, RESNET, changes=_NO_FLIP), split="glyphs"
+        ),
+        "glyphs, ResNet-18, images": Experiment(
+            published(rx.PoolDistillation, RESNET, changes=_NO_FLIP, images=True), split="glyphs"
+        ),
+    },
+    "frozen": {
+        "ResNet-18, 120M": Experiment(published(rx.FrozenFeatures, RESNET, changes=_BOUND)),
+        "ResNet-18, 120M, no validation": Experiment(
+            published(rx.FrozenFeatures, RESNET, changes=_BOUND, val=None)
+        ),
+        "ResNet-18 and 168 Conv4s, 120M": Experiment(
+            published(rx.FrozenFeatures, RESNET, folders=_ALL_CONV4S, changes=_BOUND)
+        ),
+        "ResNet-18 and DINOv2": Experiment(published(rx.FrozenFeatures, RESNET, DINO), per_class=60),
+        "100 Conv4s": Experiment(published(rx.FrozenFeatures, folders=_CONV4S)),
+        "168 Conv4s": Experiment(published(rx.FrozenFeatures, folders=_ALL_CONV4S)),
+    },
+    "published": {
+        "ResNet-18": Experiment(published(rx.PoolDistillation, RESNET)),
+        "ResNet-18, no validation": Experiment(published(rx.PoolDistillation, RESNET, val=None)),
+        "ResNet-18, images": Experiment(published(rx.PoolDistillation, RESNET, images=True)),
+        "ResNet-18, images, Conv4-64": Experiment(
+            published(rx.PoolDistillation, RESNET, changes=_WIDE, images=True)
+        ),
+        "100 Conv4s and ResNet-18": Experiment(
+            published(rx.PoolDistillation, RESNET, folders=_CONV4S)
+        ),
     },
 }

@@ -4,52 +4,90 @@ from importlib.metadata import version
 
 from rdfml_ext import attacks, inversion, learners, nn, ops
 from rdfml_ext._support.errors import DivergenceError, InputError
+from rdfml_ext._support.registry import register
 from rdfml_ext.data import ImageSet, load_dataset
 from rdfml_ext.evaluation import audit, evaluate, evaluate_robustness, sweep_eps
-from rdfml_ext.inversion import recover_images
-from rdfml_ext.learners import FewShotClassifier
+from rdfml_ext.export import export_model
+from rdfml_ext.inversion import ImageSource, recover_images
+from rdfml_ext.learners import FewShotClassifier, load_classifier
 from rdfml_ext.methods import (
     Average,
+    DistillationConfig,
     Dro,
+    DroConfig,
+    FrozenConfig,
+    FrozenFeatures,
+    FusionConfig,
     PoolDistillation,
+    PoolMethod,
     Purer,
+    PurerConfig,
     Random,
     Resistance,
+    ResistanceConfig,
     Rosy,
     Selector,
     Teapot,
+    TeapotConfig,
 )
 from rdfml_ext.nn import BNStatLoss
+from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.ops import use_backend
-from rdfml_ext.pool import ModelPool, Teacher, mix_pools
-from rdfml_ext.training import PretrainConfig, load_encoder, pretrain_pool
+from rdfml_ext.pool import ModelPool, Teacher, TeacherSource, mix_pools
+from rdfml_ext.training import (
+    Config,
+    Method,
+    Optimisation,
+    PretrainConfig,
+    Updater,
+    load_encoder,
+    pretrain_pool,
+)
 
 __version__ = version("rdfml_ext")
 
 __all__ = [
     "Average",
     "BNStatLoss",
+    "Config",
+    "DistillationConfig",
     "DivergenceError",
     "Dro",
+    "DroConfig",
+    "EncoderSpec",
     "FewShotClassifier",
+    "FrozenConfig",
+    "FrozenFeatures",
+    "FusionConfig",
     "ImageSet",
+    "ImageSource",
     "InputError",
+    "Method",
     "ModelPool",
+    "Optimisation",
     "PoolDistillation",
+    "PoolMethod",
     "PretrainConfig",
     "Purer",
+    "PurerConfig",
     "Random",
     "Resistance",
+    "ResistanceConfig",
     "Rosy",
     "Selector",
     "Teacher",
+    "TeacherSource",
     "Teapot",
+    "TeapotConfig",
+    "Updater",
     "attacks",
     "audit",
     "evaluate",
     "evaluate_robustness",
+    "export_model",
     "inversion",
     "learners",
+    "load_classifier",
     "load_dataset",
     "load_encoder",
     "mix_pools",
@@ -57,6 +95,7 @@ __all__ = [
     "ops",
     "pretrain_pool",
     "recover_images",
+    "register",
     "sweep_eps",
     "use_backend",
 ]

@@ -1,1 +1,1 @@
-"""Small tools that every layer may use: errors, seeds, files, ranks and devices."""
+"""Small tools that every layer may use: errors, settings, files, seeds, ranks and devices."""

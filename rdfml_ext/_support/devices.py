@@ -1,17 +1,20 @@
 """Where and at what precision models run, and how to borrow a user's model."""
 
+import copy
 import functools
 import itertools
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
+from contextlib import contextmanager, nullcontext
+from typing import Literal, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from rdfml_ext._support.errors import InputError, check_choice, first_line
 
+M = TypeVar("M", bound=nn.Module)
 Device = str | torch.device
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -31,6 +34,13 @@ def device_of(module: nn.Module, default: Device = "cpu") -> torch.device:
     return torch.device(default) if first is None else first.device
 
 
+def copy_of(model: M) -> M:
+    """A deep copy, also of a model whose pruning or weight norm keeps a computed weight."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    computed = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+
+
 @functools.cache
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bfloat16. Emulating it is slower than float32."""
@@ -46,17 +56,35 @@ def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
 
+# For each model that is in `eval_mode`: how many calls are inside, and the layers to switch back.
+_borrowed: dict[int, tuple[int, list[nn.Module]]] = {}
+_borrowing = threading.Lock()
+
+
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Put `model` in eval mode, and give each layer its own mode back afterwards."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
+    """Put `model` in eval mode, and give each layer its own mode back afterwards.
+
+    Where several threads borrow one model, the last to leave gives the modes back.
+    """
+    lock = nullcontext() if torch.compiler.is_compiling() else _borrowing
+    with lock:
+        users, training = _borrowed.get(id(model), (0, []))
+        if users == 0:
+            training = [module for module in model.modules() if module.training]
+            for module in training:
+                module.training = False
+        _borrowed[id(model)] = users + 1, training
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        with lock:
+            users, _ = _borrowed.pop(id(model))
+            if users > 1:
+                _borrowed[id(model)] = users - 1, training
+            else:
+                for module in training:
+                    module.training = True
 
 
 @contextmanager

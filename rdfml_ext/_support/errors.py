@@ -1,8 +1,10 @@
 """The errors that users can put right, and the checks that raise them."""
 
 import difflib
+import importlib
 import math
 from collections.abc import Collection, Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -41,3 +43,10 @@ def check_range(name: str, value: float, low: float, high: float = math.inf) -> 
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of ours."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def optional_import(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(f"needs {module}, which the package's [{extra}] extra installs") from None

@@ -3,6 +3,8 @@
 import json
 import os
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,19 +55,32 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash or a full disk, `path` holds either its old content or all of the new."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which then takes the place of `path` in one move.
+
+    After a crash or a full disk, `path` holds either its old content or all of the new.
+    """
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file")
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
+        partial.touch()
+        mode = partial.stat().st_mode  # A writer may put a private temporary file in its place.
+        yield partial
+        partial.chmod(mode)
+        with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)
 
 
 def write_json(path: Path, value: object) -> None:

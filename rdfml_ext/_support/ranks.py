@@ -39,6 +39,18 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def any_rank(flag: bool) -> bool:
+    """Whether any rank says yes."""
+    if world_size() == 1:
+        return flag
+    on_cpu = "cpu" in str(dist.get_backend_config())  # NCCL alone takes no CPU tensor.
+    votes = torch.tensor(
+        [float(flag)], device="cpu" if on_cpu else torch.accelerator.current_accelerator()
+    )
+    dist.all_reduce(votes)
+    return bool(votes)
+
+
 def share_out(items: Sequence[T], work: Callable[[Sequence[T]], Iterable[R]]) -> list[R]:
     """Each rank works on every n-th item, and all get all results, in order, or the same error."""
     size = world_size()

@@ -1,18 +1,38 @@
 """The `rdfml` command: parse arguments, call the library, print."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import typer
+from typer.core import TyperCommand
 
 from rdfml_ext._support.errors import DivergenceError, InputError
-from rdfml_ext.cli import audit, demo, evaluate, info, predict, pretrain, report, train
+from rdfml_ext.cli import audit, demo, evaluate, export, info, predict, pretrain, report, train
+from rdfml_ext.cli.output import complain
 from rdfml_ext.ops._backend import retain_freed_memory
+
+
+class _GroupedHelp(TyperCommand):
+    """Plain-text help in which the flags stand under their groups' titles."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            if record := parameter.get_help_record(ctx):
+                title = getattr(parameter, "rich_help_panel", None) or usual
+                groups.setdefault(title, []).append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
 
 app = typer.Typer(
     help="Few-shot encoders from pools of classifiers, without their data.",
@@ -26,24 +46,27 @@ for command in (
     info.info,
     pretrain.pretrain,
     train.train,
+    train.settings,
     evaluate.evaluate,
     audit.audit,
     predict.predict,
+    export.export,
     report.report,
 ):
-    app.command()(command)
+    app.command(cls=_GroupedHelp)(command)
 
 _UsageError = typer.BadParameter.__base__
 
 
 @contextmanager
-def _ranks_of_torchrun() -> Iterator[None]:
+def _ranks_of_torchrun(arguments: Sequence[str]) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return
-    if torch.cuda.is_available():
+    on_gpus = not re.search(r"--device[= ]cpu\b", " ".join(arguments)) and torch.cuda.is_available()
+    if on_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
     try:
         yield
     finally:
@@ -51,7 +74,7 @@ def _ranks_of_torchrun() -> Iterator[None]:
 
 
 def _fail(message: object, status: int) -> int:
-    print("error:", *str(message).splitlines(), file=sys.stderr)
+    complain("error", message)
     return status
 
 
@@ -60,8 +83,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     retain_freed_memory()
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        with _ranks_of_torchrun(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print("warning:", message, file=sys.stderr)
+        with _ranks_of_torchrun(arguments), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: complain("warning", message)
             return app(arguments, prog_name="rdfml", standalone_mode=False) or 0
     except _UsageError as error:  # type: ignore[misc]
         return _fail(error.format_message(), 2)

@@ -8,15 +8,18 @@ from typer import Option
 
 from rdfml_ext import evaluation
 from rdfml_ext._support import ranks
+from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.files import write_atomically
 from rdfml_ext.cli import options as o
+from rdfml_ext.cli.output import say, say_table
+from rdfml_ext.cli.pools import PoolFlags, with_pool_flags
 from rdfml_ext.data import load_dataset
 
 
+@with_pool_flags
 def audit(
+    models: PoolFlags,
     data: o.Data,
-    pool: o.Pools = None,
-    model: o.Models = None,
     split: o.Split = None,
     sheet: Annotated[
         Path | None, Option(help="Write an HTML page with each model's recovered images.")
@@ -24,30 +27,14 @@ def audit(
     seed: o.Seed = 0,
     device: o.Device = None,
     as_json: o.Json = False,
-    arch: o.Arch = None,
-    model_class: o.ModelClass = None,
-    arch_arg: o.ArchArgs = None,
-    input_size: o.InputSize = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    skip_unreadable: o.SkipUnreadable = False,
 ) -> None:
     """Rank models by how well their features suit the validation classes. Say which to trust."""
     val = load_dataset(data, split).val
-    teachers = o.open_pool(
-        pool,
-        model,
-        arch=arch,
-        model_class=model_class,
-        arch_args=arch_arg,
-        input_size=input_size,
-        mean=mean,
-        std=std,
-        skip_unreadable=skip_unreadable,
-    )
+    if (teachers := models.open()) is None:
+        raise InputError("name the models with --pool or --model")
     verdicts = evaluation.audit(teachers, val, seed=seed, device=device)
     if as_json:
-        o.say(
+        say(
             json.dumps(
                 [
                     {"model": v.model, "score": v.score, "trusted": v.trusted, "reason": v.reason}
@@ -60,8 +47,8 @@ def audit(
             [f"{v.score:.1f}", "trusted" if v.trusted else "REJECTED", v.model, v.reason]
             for v in verdicts
         ]
-        o.say_table([["score", "verdict", "model", "reason"], *rows])
-        o.say(f"{sum(v.trusted for v in verdicts)} of {len(verdicts)} models are trusted")
+        say_table([["score", "verdict", "model", "reason"], *rows])
+        say(f"{sum(v.trusted for v in verdicts)} of {len(verdicts)} models are trusted")
     if sheet is not None:
         from rdfml_ext.report import audit_page
 

@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from torch import nn
 from typer import Option
@@ -13,10 +13,11 @@ from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.files import visible_entries
 from rdfml_ext._support.seeds import seeded
 from rdfml_ext.cli import options as o
+from rdfml_ext.cli.output import say, say_table
 from rdfml_ext.data import load_dataset
 from rdfml_ext.data.glyphs import draw_glyphs
 from rdfml_ext.evaluation import evaluate
-from rdfml_ext.methods import PoolDistillation, Teapot
+from rdfml_ext.methods.demo import demo_methods
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
 from rdfml_ext.training import PretrainConfig, Run, pretrain_pool
 
@@ -50,33 +51,23 @@ def demo(
         splits = load_dataset(splits.train, "auto")
     flip = data is not None  # A mirrored letter is another letter.
 
-    o.say(f"1/3 Training {models} five-way classifiers on {len(splits.train.classes)} classes")
+    say(f"1/3 Training {models} five-way classifiers on {len(splits.train.classes)} classes")
     recipe = PretrainConfig(models, steps=steps // 4, batch=32 if data is None else 64, flip=flip)
     pool = pretrain_pool(splits.train, folder / "pool", recipe, seed=seed, device=target)
 
-    o.say("2/3 Learning from their weights alone")
+    say("2/3 Learning from their weights alone")
     with seeded(seed, "untrained"):
         encoders: dict[str, nn.Module] = {"untrained": Encoder(EncoderSpec()).to(target)}
-    shared: dict[str, Any] = {
-        "steps": steps,
-        "validate_every": max(1, steps // 5),
-        "recovery.flip": flip,
-    }
-    teapot = Teapot.preset().replace(shared, opening_tasks=models, task_budget=models)
-    distillation = PoolDistillation.preset().replace(shared, least_tasks=models, rounds=6)
-    for label, method in (
-        ("TEAPOT", Teapot(pool, val=splits.val, config=teapot, seed=seed, device=target)),
-        (
-            "pool distillation",
-            PoolDistillation(pool, val=splits.val, config=distillation, seed=seed, device=target),
-        ),
-    ):
+    methods = demo_methods(pool, steps, flip, val=splits.val, seed=seed, device=target)
+    for label, method in methods.items():
         encoders[label] = method.fit(folder / method.name)
 
-    o.say(f"3/3 Five-way accuracy on {len(splits.test.classes)} unseen classes, in percent\n")
+    say(f"3/3 Five-way accuracy on {len(splits.test.classes)} unseen classes, in percent")
+    say()
     rows = [
         [name, *(evaluate(e, splits.test, shots=k, seed=seed) for k in (1, 5))]
         for name, e in encoders.items()
     ]
-    o.say_table([["encoder", "1-shot", "5-shot"], *reversed(rows)])
-    o.say(f"\nThe recovered images are in {Run(folder / PoolDistillation.name).recovered}")
+    say_table([["encoder", "1-shot", "5-shot"], *reversed(rows)])
+    say()
+    say(f"The recovered images are in {Run(folder / method.name).recovered}")

@@ -11,6 +11,8 @@ from rdfml_ext._support.devices import resolve_device
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.attacks.base import check_eps
 from rdfml_ext.cli import options as o
+from rdfml_ext.cli.encoders import Source, is_model_name, open_encoder
+from rdfml_ext.cli.output import say, say_table
 from rdfml_ext.data import ImageSet, load_dataset
 from rdfml_ext.evaluation import Accuracy
 from rdfml_ext.training import Run, load_encoder
@@ -18,7 +20,10 @@ from rdfml_ext.training import Run, load_encoder
 
 def _warn_if_seen(description: dict[str, Any], test: ImageSet) -> None:
     for part in ("train", "val"):
-        seen = set((description.get(part) or {}).get("classes", ())) & set(map(str, test.classes))
+        stored = (description.get(part) or {}).get("classes")
+        seen = set(map(str, stored if isinstance(stored, list) else ())) & set(
+            map(str, test.classes)
+        )
         if seen:
             warnings.warn(
                 f"{len(seen)} of these classes, such as {min(seen)!r}, are named like the run's "
@@ -36,7 +41,7 @@ def _as_json(value: Any) -> Any:
 
 
 def evaluate(
-    run: o.RunFolder,
+    run: Source,
     data: o.Data,
     split: o.Split = None,
     shots: Annotated[
@@ -65,18 +70,19 @@ def evaluate(
     device: o.Device = None,
     as_json: o.Json = False,
 ) -> None:
-    """Score a run on unseen classes: LAST, and PEAK (the checkpoint best on validation)."""
+    """Score a run or a model on unseen classes: LAST, and PEAK (the best on validation)."""
     radii = [o.number(text) for text in eps or ["8/255"]]
     for radius in radii:
         check_eps(radius, norm)
     if eps and not attack:
         raise InputError("--eps needs --attack")
     stored, target = Run(run), resolve_device(device)
-    encoders = {"last": load_encoder(run).to(target)}
-    if stored.weights("best").exists():
-        encoders["peak"] = load_encoder(run, "best").to(target)
+    encoders = {"last": open_encoder(run, target)}
     images = load_dataset(data, split)[part]
-    _warn_if_seen(stored.description(), images)
+    if not is_model_name(run):
+        _warn_if_seen(stored.description(), images)
+        if stored.weights("best").exists():
+            encoders["peak"] = load_encoder(run, "best").to(target)
     results = []
     for count in shots or [1, 5]:
         task: dict[str, Any] = {
@@ -120,7 +126,7 @@ def evaluate(
             ]
         results.append(result)
     if as_json:
-        o.say(
+        say(
             json.dumps(
                 [
                     _as_json(r) | {"attacks": list(map(_as_json, r.get("attacks", [])))}
@@ -136,7 +142,7 @@ def _say_results(results: list[dict[str, Any]], attacks: list[str]) -> None:
     first = results[0]
     ways, episodes = first["ways"], first["episodes"]
     mode = "transductive" if first["transductive"] else "inductive"
-    o.say(f"{ways}-way accuracy in percent, with 95% intervals: {mode}, {episodes} episodes")
+    say(f"{ways}-way accuracy in percent, with 95% intervals: {mode}, {episodes} episodes")
     rows: list[list[object]] = [["shots", "LAST", "PEAK", "PEAK - LAST"]]
     for result in results:
         peak = result.get("peak")
@@ -148,12 +154,11 @@ def _say_results(results: list[dict[str, Any]], attacks: list[str]) -> None:
                 f"{peak.mean - result['last'].mean:+.1f}" if peak else "-",
             ]
         )
-    o.say_table(rows)
+    say_table(rows)
     if attacks:
-        o.say(
-            "\nLAST under {norm} attack: inductive, {episodes} episodes".format(
-                **first["attacks"][0]
-            )
+        say()
+        say(
+            "LAST under {norm} attack: inductive, {episodes} episodes".format(**first["attacks"][0])
         )
         columns = ["clean", *attacks, "worst"]
         rows = [
@@ -161,4 +166,4 @@ def _say_results(results: list[dict[str, Any]], attacks: list[str]) -> None:
             for r in results
             for a in r["attacks"]
         ]
-        o.say_table([["shots", "eps", *columns], *rows])
+        say_table([["shots", "eps", *columns], *rows])

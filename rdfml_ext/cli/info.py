@@ -6,7 +6,7 @@ from importlib.metadata import version
 import torch
 
 from rdfml_ext._support.devices import has_bfloat16
-from rdfml_ext.cli.options import say_table
+from rdfml_ext.cli.output import say_table
 from rdfml_ext.ops._backend import absent_because, backend, extension
 
 

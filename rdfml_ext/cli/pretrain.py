@@ -1,14 +1,16 @@
 """`rdfml pretrain`"""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from rdfml_ext._support.settings import override
 from rdfml_ext.cli import options as o
+from rdfml_ext.cli.output import say
 from rdfml_ext.data import load_dataset
 from rdfml_ext.training import PretrainConfig, pretrain_pool
-from rdfml_ext.training.settings import override
 
 
 def pretrain(
@@ -27,7 +29,12 @@ def pretrain(
 ) -> None:
     """Train a pool of small classifiers, each on a few of the training classes."""
     config = override(PretrainConfig(models, ways, steps), o.assignments(settings))
-    pool = pretrain_pool(
-        load_dataset(data, split).train, out, config, seed=seed, resume=resume, device=device
-    )
-    o.say(f"Wrote {len(pool)} models to {out}")
+    splits = load_dataset(data, split)
+    if not splits.divided:
+        warnings.warn(
+            f"with no --split, the models learn from all {len(splits.train.classes)} classes, so "
+            "none is left to test on",
+            stacklevel=2,
+        )
+    pool = pretrain_pool(splits.train, out, config, seed=seed, resume=resume, device=device)
+    say(f"Wrote {len(pool)} models to {out}")

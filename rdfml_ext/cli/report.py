@@ -8,6 +8,7 @@ from typer import Option
 from rdfml_ext._support import ranks
 from rdfml_ext._support.files import write_atomically
 from rdfml_ext.cli import options as o
+from rdfml_ext.cli.output import say
 from rdfml_ext.data import load_dataset
 
 
@@ -15,7 +16,9 @@ def report(
     run: o.RunFolder,
     data: o.OptionalData = None,
     split: o.Split = None,
-    out: Annotated[Path | None, Option(help="The page; by default report.html in the run.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The page, or a folder for it; by default the run.")
+    ] = None,
     episodes: Annotated[int, Option(help="Episodes attacked at each radius.")] = 10,
     device: o.Device = None,
 ) -> None:
@@ -23,6 +26,7 @@ def report(
     from rdfml_ext.report import run_page
 
     test = None if data is None else load_dataset(data, split).test
-    page, path = run_page(run, test, episodes=episodes, device=device), out or run / "report.html"
+    page, path = run_page(run, test, episodes=episodes, device=device), out or run
+    path = path / "report.html" if path.is_dir() else path
     ranks.on_first_rank(lambda: write_atomically(path, page.encode(errors="replace")))
-    o.say(f"Wrote {path}")
+    say(f"Wrote {path}")

@@ -4,7 +4,6 @@ import copy
 import functools
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.storage import checksum
 from rdfml_ext.data import sources
 
 
@@ -32,7 +32,8 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     """Images and their labels. Item `i` is a (3, size, size) image in [0, 1] and its label.
 
     Args:
-        images: An array or tensor (uint8, or floats in [0, 1]), or a list of image files.
+        images: An array or tensor (uint8, or floats in [0, 1]), or a list of image files or
+            PIL images.
         labels: One string or number an image.
 
     Attributes:
@@ -46,13 +47,7 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
             raise InputError(f"there are {len(images)} images, but {len(values)} labels")
         if not values:
             raise InputError("there are no images")
-        self._source: sources.Source
-        if isinstance(images, Dataset):
-            self._source = sources.from_torch_dataset(images)
-        elif isinstance(images[0], str | Path):
-            self._source = sources.from_files([Path(path) for path in images])
-        else:
-            self._source = sources.InMemory(images)
+        self._source = sources.source_of(images)
         self.classes = distinct(values)
         position = {label: index for index, label in enumerate(self.classes)}
         self.targets = torch.tensor([position[label] for label in values])
@@ -131,10 +126,19 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
                 )
 
     def describe(self) -> dict[str, Any]:
-        """Enough to tell whether a resumed run was given the same data."""
+        """Enough to tell whether a resumed run was given the same data.
+
+        `checksum` covers one image of each class, however the images are held. The other covers
+        them all, and its name says how they are held.
+        """
         sample = self.load(torch.stack([members[0] for members in self.members[:64]]))
-        checksum = zlib.crc32((sample * 255).round().byte().numpy().tobytes())
-        return {"images": len(self), "classes": list(map(str, self.classes)), "checksum": checksum}
+        kind, pixels = self._source.fingerprint(self._rows)
+        return {
+            "images": len(self),
+            "classes": list(map(str, self.classes)),
+            "checksum": zlib.crc32((sample * 255).round().byte().numpy().tobytes()),
+            f"checksum_of_{kind}": checksum(self.targets, pixels),
+        }
 
 
 def check_disjoint(parts: dict[str, Iterable[Any]]) -> None:
@@ -146,3 +150,9 @@ def check_disjoint(parts: dict[str, Iterable[Any]]) -> None:
                     f"class {label!r} is in both {seen[label]} and {part}, "
                     "which would inflate the score"
                 )
+
+
+def largest_side(images: ImageSet) -> int:
+    """The resolution that a set has to offer, going by a few of its images."""
+    rows = images._rows[:: -(-len(images) // 16)].tolist()
+    return images._image_size or max(map(images._source.side, rows))

@@ -24,6 +24,10 @@ SUFFIXES = {
     ".tiff",
     ".ppm",
     ".pgm",
+    ".pbm",
+    ".pnm",
+    ".jpe",
+    ".avif",
 }
 MAX_PIXELS = 80_000_000
 
@@ -33,6 +37,12 @@ def as_displayed(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip, not scale
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode == "F":
+        values = np.asarray(image)
+        if not 0 <= values.min() <= values.max() <= 255:
+            raise InputError("its float pixels lie neither in [0, 1] nor in [0, 255]")
+        scale = 255 if values.max() <= 1 else 1
+        image = Image.fromarray((scale * values).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

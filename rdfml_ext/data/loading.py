@@ -109,12 +109,26 @@ def _from_folder(root: Path, split: Split | None, size: int | None) -> Splits:
         )
 
     lists = _lists(root if split is None and split_lists.list_files(root) else split)
-    if isinstance(lists, Mapping) and any(
-        isinstance(e, tuple) for part in lists.values() for e in part
-    ):
+    if isinstance(lists, Mapping) and any(map(_lists_files, lists.values())):
         check_disjoint({part: _class_names(entries) for part, entries in lists.items()})
-        read = readers.read_listed_files
-        return Splits({part: functools.partial(read, root, e, size) for part, e in lists.items()})
+
+        def read(part: str) -> ImageSet:
+            if _lists_files(lists[part]):
+                return readers.read_listed_files(root, lists[part], size)
+            return _from_classes(root, {part: lists[part]}, size)[part]
+
+        return Splits({part: functools.partial(read, part) for part in lists if lists[part]})
+    return _from_classes(root, lists, size)
+
+
+def _lists_files(entries: Sequence[Any]) -> bool:
+    return any(isinstance(entry, tuple) for entry in entries)
+
+
+def _from_classes(
+    root: Path, lists: Mapping[str, Sequence[Any]] | str | None, size: int | None
+) -> Splits:
+    subfolders = readers.class_folders(root)
     if (root / "imagelabels.mat").is_file():
         return _divide(readers.read_flowers(root, size), lists)
     nested = "images" in subfolders and readers.class_folders(subfolders["images"])  # as in CUB
@@ -144,13 +158,15 @@ def _divide(data: ImageSet, lists: Mapping[str, Sequence[Any]] | str | None) -> 
     if data.classes == list(range(100)) and any(lists is split for split in cifar.SPLITS.values()):
         by_name = {name: position for position, name in enumerate(cifar.CLASSES)}
 
+    by_number: dict[int | None, list[int]] = {}
+    for label, index in by_name.items():
+        by_number.setdefault(_number(label), []).append(index)
+    by_number.pop(None, None)
+
     def position(name: Any, part: str) -> int:
         if str(name) in by_name:
             return by_name[str(name)]
-        number = _number(name)
-        matches = [
-            i for label, i in by_name.items() if number is not None and _number(label) == number
-        ]
+        matches = by_number.get(_number(name), [])
         if len(matches) != 1:
             raise InputError(
                 f"the split's {part} class {name!r} is not among the data's {len(by_name)} classes"

@@ -1,13 +1,19 @@
 """The forms in which people hold labelled images, each read into an `ImageSet`."""
 
+import itertools
 import math
+import mimetypes
+import operator
+import os
+import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext._support.files import canonical, visible_entries
@@ -15,6 +21,8 @@ from rdfml_ext.data.image_set import ImageSet
 from rdfml_ext.data.images import SUFFIXES
 
 MAX_NPZ_BYTES = 8 << 30
+# Beside these, whatever the system's table of media types calls an image.
+_UNREAD_FORMATS = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".jp2", ".jxl", ".nef", ".psd"}
 DOWNLOADABLE = {
     "cifar100": "CIFAR100",
     "cifar10": "CIFAR10",
@@ -23,12 +31,56 @@ DOWNLOADABLE = {
 }
 
 
-def image_files(folder: Path) -> Iterator[Path]:
-    for entry in visible_entries(folder):
-        if entry.suffix.lower() in SUFFIXES and not entry.is_dir():
-            yield entry
-        elif entry.is_dir() and not folder.resolve().is_relative_to(entry.resolve()):
-            yield from image_files(entry)
+def _is_picture(path: Path) -> bool:
+    kind = mimetypes.guess_type(path.name, strict=False)[0] or ""
+    return kind.startswith("image/") or path.suffix.lower() in _UNREAD_FORMATS
+
+
+def image_files(folder: Path) -> list[Path]:
+    """The images in a folder and below it. Pictures in a format that is not read get a warning."""
+    seen: set[Path] = set()
+
+    def walk(current: Path, trail: tuple[Path, ...]) -> Iterator[Path]:
+        for entry in visible_entries(current):
+            if not entry.is_dir():
+                yield entry
+            elif not trail[-1].is_relative_to(real := entry.resolve()):
+                if real in trail:
+                    raise InputError(f"{entry}: links lead round in a loop; remove one")
+                if real not in seen:
+                    seen.add(real)
+                    yield from walk(entry, (*trail, real))
+
+    files = list(walk(folder, (folder.resolve(),)))
+    if unread := [p for p in files if p.suffix.lower() not in SUFFIXES and _is_picture(p)]:
+        warnings.warn(
+            f"left out {len(unread)} images in a format that is not read, such as {unread[0]}; "
+            "convert them to PNG or JPEG",
+            stacklevel=2,
+        )
+    return [path for path in files if path.suffix.lower() in SUFFIXES]
+
+
+def read_unlabelled(images: Any) -> ImageSet:
+    """From a folder, a file, a PIL image, or whatever an `ImageSet` takes. Labels are dropped."""
+    if isinstance(images, ImageSet):
+        return images
+    if isinstance(images, str | os.PathLike):
+        path = Path(images).expanduser()
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder")
+        if path.suffix.lower() == ".npz":
+            return read_npz(path, None, labelled=False)
+        images = image_files(path) if path.is_dir() else [path]
+        if not images:
+            raise InputError(f"{path} holds no images")
+    elif isinstance(images, Image.Image):
+        images = [images]
+    elif not hasattr(images, "__getitem__") and isinstance(images, Iterable):
+        images = list(images)
+    if not isinstance(images, Sized):
+        raise InputError(f"expected images, not {type(images).__name__}")
+    return ImageSet(images, [0] * len(images))
 
 
 def class_folders(root: Path) -> dict[str, Path]:
@@ -38,33 +90,66 @@ def class_folders(root: Path) -> dict[str, Path]:
 def read_class_folders(root: Path, image_size: int | None = None) -> ImageSet:
     if not root.is_dir():
         raise InputError(f"{root}: no such folder")
-    files = {name: list(image_files(folder)) for name, folder in class_folders(root).items()}
+    folders = class_folders(root)
+    files = {name: image_files(folder) for name, folder in folders.items()}
     if not any(files.values()):
         raise InputError(f"{root} holds no images in class folders (expected CLASS/IMAGE.png)")
     for name, found in files.items():
         if not found:
             raise InputError(f"class {name!r} of {root} has 0 images")
+    parents = {name: {path.parent for path in found} for name, found in files.items()}
+    if all(len(own) > 1 and folders[name] not in own for name, own in parents.items()):
+        warnings.warn(
+            f"the images of {root} are nested in subfolders, and each of its {len(files)} top "
+            "folders is read as one class; if the subfolders are the classes, move them up a level",
+            stacklevel=2,
+        )
     labels = [name for name, found in files.items() for _ in found]
     return ImageSet(
         [path for found in files.values() for path in found], labels, image_size=image_size
     )
 
 
+def _shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, reversed(first), reversed(second))))
+
+
 def read_listed_files(
     root: Path, entries: Sequence[tuple[str, str]], image_size: int | None
 ) -> ImageSet:
-    """(file name, class) pairs, as miniImageNet's lists have them, found anywhere under `root`."""
-    by_name: dict[str, list[Path]] = {}
+    """(file, class) pairs, as miniImageNet's lists have them, found anywhere under `root`.
+
+    A file of the same name never stands in for a missing one from another folder or class.
+    """
+    by_name: dict[str, list[tuple[Path, list[str]]]] = {}
+    folders: set[tuple[str, ...]] = set()
     for path in image_files(root):
-        by_name.setdefault(canonical(path.name), []).append(path)
-    paths = []
-    for name, label in entries:
+        *parts, name = map(canonical, path.relative_to(root).parts)
+        by_name.setdefault(name, []).append((path, parts))
+        folders.add(tuple(parts))
+    folder_names = {part for parts in folders for part in parts}
+    classes = {label for _, label in entries}
+
+    def find(listed: str, label: str) -> Path:
+        *wanted, name = PurePosixPath(listed).parts
         found = by_name.get(name, [])
-        if len(found) > 1:
-            found = [path for path in found if canonical(path.parent.name) == label]
+        if len(folders) > 1 and wanted and wanted[-1] in folder_names:
+            shared = [_shared_ending(wanted, own) for _, own in found]
+            found = [one for one, n in zip(found, shared, strict=True) if n == max(*shared, 1)]
+        elif len(folders) > 1 and (wanted or label in folder_names):
+            found = [(path, own) for path, own in found if label in own]
+        else:
+            found = [(path, own) for path, own in found if label in own or classes.isdisjoint(own)]
         if len(found) != 1:
-            raise InputError(f"the split lists {name} of class {label!r}, which is not in {root}")
-        paths.append(found[0])
+            fault = f"fits {len(found)} files in" if found else "is not in"
+            raise InputError(f"the split lists {listed} of class {label!r}, which {fault} {root}")
+        return found[0][0]
+
+    labels: dict[Path, str] = {}
+    paths = [find(*entry) for entry in entries]
+    for path, (_, label) in zip(paths, entries, strict=True):
+        if labels.setdefault(path, label) != label:
+            raise InputError(f"the split lists {path} as both {labels[path]!r} and {label!r}")
     return ImageSet(paths, [label for _, label in entries], image_size=image_size)
 
 
@@ -75,7 +160,7 @@ def read_flowers(root: Path, image_size: int | None) -> ImageSet:
     except ImportError:
         raise InputError("reading imagelabels.mat needs SciPy: pip install scipy") from None
     labels = loadmat(root / "imagelabels.mat")["labels"].ravel()
-    return ImageSet(list(image_files(root / "jpg")), labels, image_size=image_size)
+    return ImageSet(image_files(root / "jpg"), labels, image_size=image_size)
 
 
 def _declared_bytes(archive: zipfile.ZipFile, name: str) -> int:
@@ -86,7 +171,7 @@ def _declared_bytes(archive: zipfile.ZipFile, name: str) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def read_npz(path: Path, image_size: int | None) -> ImageSet:
+def read_npz(path: Path, image_size: int | None, labelled: bool = True) -> ImageSet:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
@@ -97,6 +182,9 @@ def read_npz(path: Path, image_size: int | None) -> ImageSet:
                 f"{size / 2**30:.1f} GB, over the limit of {MAX_NPZ_BYTES >> 30} GB; "
                 "use class folders"
             )
+        if not labelled and "images" in wanted:
+            with np.load(path, allow_pickle=False) as arrays:
+                return read_unlabelled(arrays["images"])
         if wanted[:2] != ["images", "labels"]:
             held = ", ".join(name.removesuffix(".npy") for name in names)
             raise InputError(f"needs the arrays images and labels, but holds {held}")

@@ -1,5 +1,7 @@
 """Where an `ImageSet`'s pixels come from: memory, files, or a torch `Dataset`."""
 
+import os
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,13 +10,18 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from rdfml_ext._support.errors import InputError
-from rdfml_ext.data.images import from_pillow, read_image, to_floats
+from rdfml_ext._support.storage import checksum
+from rdfml_ext.data.images import from_pillow, read_image, to_bytes, to_floats
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, check_images, resize
 
 CACHE_BYTES = 512 << 20
 _DEFAULT_SIZE_CAP = 224
+# A fingerprint must not take as long as an epoch: it reads this much of each file, and decodes
+# this many items of a `Dataset`.
+_FINGERPRINT_BYTES, _FINGERPRINT_ITEMS = 64 << 10, 2048
 
 
 class Source(Protocol):
@@ -24,6 +31,12 @@ class Source(Protocol):
 
     def read(self, indices: Tensor, size: int) -> Tensor:
         """(N, 3, size, size) floats in [0, 1]."""
+
+    def side(self, index: int) -> int:
+        """The shorter side of one image, as it is stored."""
+
+    def fingerprint(self, indices: Tensor) -> tuple[str, int]:
+        """What was read of these images, and its checksum."""
 
 
 def as_nchw(images: Any) -> Tensor:
@@ -52,6 +65,16 @@ class InMemory:
     def read(self, indices: Tensor, size: int) -> Tensor:
         return resize(to_floats(self.images[indices]), size).clamp_(0, 1).expand(-1, 3, -1, -1)
 
+    def side(self, index: int) -> int:
+        return self.size
+
+    def fingerprint(self, indices: Tensor) -> tuple[str, int]:
+        value = 0
+        for part in indices.split(1024):
+            images = self.images[part]
+            value = checksum(to_bytes(images) if images.is_floating_point() else images, value)
+        return "pixels", value
+
 
 class OnDemand:
     """Decodes an image when it is first asked for, and keeps up to `CACHE_BYTES` of them."""
@@ -65,8 +88,17 @@ class OnDemand:
     @property
     def size(self) -> int:
         if self._size is None:
-            self._size = min(*self._decode(0, None).shape[1:], _DEFAULT_SIZE_CAP)
+            self._size = min(self.side(0), _DEFAULT_SIZE_CAP)
         return self._size
+
+    def side(self, index: int) -> int:
+        return min(self._decode(index, None).shape[1:])
+
+    def fingerprint(self, indices: Tensor) -> tuple[str, int]:
+        value = 0
+        for index in indices[:: -(-len(indices) // _FINGERPRINT_ITEMS)].tolist():
+            value = checksum(to_bytes(to_floats(self._decode(index, 32))), value)
+        return "items", value
 
     def read(self, indices: Tensor, size: int) -> Tensor:
         return torch.stack([to_floats(self._one(index, size)) for index in indices.tolist()])
@@ -81,16 +113,43 @@ class OnDemand:
         return image
 
 
-def from_files(paths: Sequence[Path]) -> Source:
-    return OnDemand(lambda index, size: read_image(paths[index], size))
+class Files(OnDemand):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        super().__init__(lambda index, size: read_image(paths[index], size))
+        self.paths = paths
+
+    def fingerprint(self, indices: Tensor) -> tuple[str, int]:
+        value = 0
+        for path in (self.paths[index] for index in indices.tolist()):
+            with path.open("rb") as file:
+                value = zlib.crc32(
+                    b"%d" % path.stat().st_size + file.read(_FINGERPRINT_BYTES), value
+                )
+        return "files", value
 
 
-def from_torch_dataset(dataset: Any) -> Source:
-    def decode(index: int, size: int | None) -> Tensor:
-        image = dataset[index][0]
-        if isinstance(image, Image.Image):
-            return from_pillow(image, size)
-        one = InMemory(image[None] if isinstance(image, Tensor) else np.asarray(image)[None])
-        return one.read(torch.tensor([0]), size or one.size)[0]
+def _decode(image: Any, size: int | None) -> Tensor:
+    if isinstance(image, str | os.PathLike):
+        return read_image(Path(image), size)
+    if isinstance(image, Image.Image):
+        return from_pillow(image, size)
+    one = InMemory(image[None] if isinstance(image, Tensor) else np.asarray(image)[None])
+    return one.read(torch.tensor([0]), size or one.size)[0]
 
-    return OnDemand(decode)
+
+def source_of(images: Any) -> Source:
+    """For an array or tensor, a `Dataset`, or a list of files, PIL images or arrays."""
+    if isinstance(images, Dataset):
+
+        def item(index: int) -> Any:
+            found = images[index]
+            return found[0] if isinstance(found, tuple | list) else found
+
+        return OnDemand(lambda index, size: _decode(item(index), size))
+    if isinstance(images[0], str | os.PathLike) and all(
+        isinstance(image, str | os.PathLike) for image in images
+    ):
+        return Files([Path(path) for path in images])
+    if isinstance(images, list | tuple) and not isinstance(images[0], list):
+        return OnDemand(lambda index, size: _decode(images[index], size))
+    return InMemory(images)

@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rdfml_ext._support.errors import InputError, check_keys
@@ -18,7 +18,7 @@ _ALIASES = {
     **dict.fromkeys(("test", "meta_test", "meta-test", "testing", "novel", "testclasses"), "test"),
 }
 
-# An entry is a class name, or a (file name, class name) pair.
+# An entry is a class name, or a (file, class name) pair.
 Entries = list[str] | list[tuple[str, str]]
 
 
@@ -60,8 +60,8 @@ def _names(values: Any, path: Path) -> list[str]:
 def _read_list(path: Path) -> Entries:
     if path.suffix.lower() == ".json":  # A file list; each file's folder is its class.
         names = _names(read_json_object(path).get("image_names"), path)
-        files = [Path(name.replace("\\", "/")) for name in names]
-        return [(file.name, file.parent.name) for file in files]
+        files = [_portable(name, str(path)) for name in names]
+        return [(file, PurePosixPath(file).parent.name) for file in files]
     text = read_text(path)
     if path.suffix.lower() == ".txt":
         return [canonical(line.strip()) for line in text.splitlines() if line.strip()]
@@ -93,4 +93,11 @@ def _file_and_label(cells: list[str], columns: tuple[int, int], where: str) -> t
     name, label = (cells[column] if column < len(cells) else "" for column in columns)
     if not name or not label:
         raise InputError(f"{where}: needs both a filename and a label")
-    return Path(name.replace("\\", "/")).name, label
+    return _portable(name, where), label
+
+
+def _portable(name: str, where: str) -> str:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if not path.name:
+        raise InputError(f"{where}: {name!r} is not a file name")
+    return str(path)

@@ -1,6 +1,6 @@
 """Few-shot accuracy over many episodes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +12,13 @@ from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.data import Episodes, ImageSet, sample_episodes
+from rdfml_ext.data.embedding import embed_images
 from rdfml_ext.learners import Head, Learner
+from rdfml_ext.learners.base import warn_if_transductive
 from rdfml_ext.learners.registry import learner_for
-from rdfml_ext.nn import Encoder
+from rdfml_ext.nn.encoder import input_size
 
-_PIXELS_A_BATCH = 128 * 32 * 32  # A small network's activations then stay in cache.
-_EPISODES_A_BATCH = 50
+_EPISODES_PER_BATCH = 50
 
 
 class Accuracy(NamedTuple):
@@ -56,36 +57,13 @@ def draw_episodes(
     )
 
 
-def input_size(encoder: nn.Module) -> int | None:
-    return encoder.input_size if isinstance(encoder, Encoder) else None
-
-
-@torch.no_grad()
-def embed_images(
-    features: Callable[[Tensor], Tensor],
-    data: ImageSet,
-    indices: Tensor,
-    size: int | None,
-    device: torch.device,
-) -> Tensor:
-    """(N, D) float32 embeddings, computed a batch at a time."""
-    batch = max(16, _PIXELS_A_BATCH // (size or data.image_size) ** 2) * (
-        1 if device.type == "cpu" else 8
-    )
-    parts = [
-        features(data.load(part, size).to(device)).flatten(1).float()
-        for part in indices.split(batch)
-    ]
-    return torch.cat(parts)
-
-
 @torch.no_grad()
 def score_embeddings(embeddings: Tensor, tasks: Episodes, head: Head) -> Tensor:
     """Each task's fraction of right answers; its indices point into `embeddings`."""
     device, scores = embeddings.device, []
     with torch.autocast(device.type, enabled=False):
-        for start in range(0, len(tasks), _EPISODES_A_BATCH):
-            part = tasks[start : start + _EPISODES_A_BATCH]
+        for start in range(0, len(tasks), _EPISODES_PER_BATCH):
+            part = tasks[start : start + _EPISODES_PER_BATCH]
             support, query = (
                 nn.functional.embedding(i.to(device), embeddings)
                 for i in (part.support, part.query)
@@ -144,6 +122,9 @@ def evaluate(
         raise InputError(
             f"transductive evaluation needs a fixed encoder, which {learner.name} changes"
         )
+
+    if not transductive:
+        warn_if_transductive(encoder)
 
     def work(mine: Sequence[int]) -> list[float]:
         if not mine:

@@ -14,8 +14,9 @@ from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import derive_seed
 from rdfml_ext.attacks import CW, PGD, Attack, AutoAttack
 from rdfml_ext.data import ImageSet
-from rdfml_ext.evaluation.clean import Accuracy, draw_episodes, input_size
+from rdfml_ext.evaluation.clean import Accuracy, draw_episodes
 from rdfml_ext.learners import FewShotClassifier, Learner
+from rdfml_ext.nn.encoder import input_size
 
 ATTACKS: dict[str, type[Attack]] = {"pgd": PGD, "cw": CW, "autoattack": AutoAttack}
 Attacks = str | Sequence[str] | Mapping[str, Attack]
@@ -59,7 +60,7 @@ def evaluate_robustness(
     images, chosen = ImageSet.of(data), _named(attacks, eps, norm)
     tasks = draw_episodes(images, episodes, ways, shots, queries, seed)
     classifier, size, device = (
-        FewShotClassifier(encoder, head),
+        FewShotClassifier(encoder, head, calibrate=False),
         input_size(encoder),
         device_of(encoder),
     )

@@ -13,12 +13,13 @@ from rdfml_ext._support.devices import Device, autocast, resolve_device
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data import ImageSet, sample_episodes
-from rdfml_ext.evaluation.clean import embed_images, score_embeddings, task_shape
+from rdfml_ext.data.embedding import embed_images
+from rdfml_ext.evaluation.clean import score_embeddings, task_shape
 from rdfml_ext.learners import ProtoNet
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
 from rdfml_ext.pool import ModelPool
 
-IMAGES_A_CLASS, MOST_CLASSES, EPISODES, UNTRAINED_NETWORKS = 60, 32, 300, 8
+IMAGES_PER_CLASS, MOST_CLASSES, EPISODES, UNTRAINED_NETWORKS = 60, 32, 300, 8
 _LEAST_DEVIATIONS = 3  # By which a trusted model beats the untrained networks.
 # Of a typical gain. Below a half, since benign models scatter more than poor ones.
 _LEAST_SHARE = 0.4
@@ -64,7 +65,7 @@ def audit(
     data.require(2, 2, "the validation data")
     rng = generator(seed, "audit")
     data = data.subset(
-        torch.randperm(len(data.classes), generator=rng)[:MOST_CLASSES].tolist(), IMAGES_A_CLASS
+        torch.randperm(len(data.classes), generator=rng)[:MOST_CLASSES].tolist(), IMAGES_PER_CLASS
     )
     tasks = sample_episodes(data.members, EPISODES, **task_shape(data), rng=rng)
 

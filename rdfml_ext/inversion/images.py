@@ -1,16 +1,20 @@
 """Ways to parameterise the images that are being recovered."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Annotated, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
+from msgspec import Meta
 from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.registry import Registry
+from rdfml_ext._support.settings import Count, Decay, Finite, NonNegative, Settings
 from rdfml_ext.nn.generator import ConditionalGenerator
 
 
+@runtime_checkable
 class ImageModel(Protocol):
     """What `Recovery` needs of a parameterisation: Adam's settings, and a module to optimise."""
 
@@ -29,20 +33,30 @@ class ImageModel(Protocol):
 
 
 @dataclass(frozen=True)
-class PyramidImages:
+class PyramidImages(Settings):
     """Each image is the sigmoid of a sum of grids, from 2 pixels a side up to its own size.
 
     Coarse grids move whole regions at once, so shapes and colours settle in a few dozen steps.
 
     Attributes:
+        steps, lr, betas: Adam's settings.
         noise, weights: Each grid's initial deviation and its weight in the sum, coarse to fine.
     """
 
-    steps: int = 40
-    lr: float = 0.15
-    betas: tuple[float, float] = (0.9, 0.999)
-    noise: tuple[float, ...] = (0.5, 0.4, 0.25, 0.1, 0.0)
-    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 0.7, 0.35)
+    name = "pyramid"
+    steps: Count = 40
+    lr: NonNegative = 0.15
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    noise: tuple[NonNegative, ...] = (0.5, 0.4, 0.25, 0.1, 0.0)
+    weights: Annotated[tuple[Finite, ...], Meta(min_length=1, max_length=11)] = (1, 1, 1, 0.7, 0.35)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.noise) != len(self.weights):
+            raise InputError(
+                f"noise has {len(self.noise)} values and weights has {len(self.weights)}, "
+                "but each needs one for every grid"
+            )
 
     def build(self, labels: Tensor, size: int) -> nn.Module:
         return _Pyramid(len(labels), size, self.noise, self.weights)
@@ -83,20 +97,31 @@ class _Pyramid(nn.Module):
 
 
 @dataclass(frozen=True)
-class GeneratorImages:
-    """The TEAPOT paper's conditional generator, new for each task, on noise drawn once."""
+class GeneratorImages(Settings):
+    """The TEAPOT paper's conditional generator, new for each task, on noise drawn once.
 
-    steps: int = 200
-    lr: float = 1e-3
-    betas: tuple[float, float] = (0.5, 0.999)
-    width: int = 64
-    noise_dim: int = 256
+    Attributes:
+        steps, lr, betas: Adam's settings.
+        width, noise_dim: The channels of its last layer, and the size of its noise.
+    """
+
+    name = "generator"
+    steps: Count = 200
+    lr: NonNegative = 1e-3
+    betas: tuple[Decay, Decay] = (0.5, 0.999)
+    width: Annotated[int, Meta(ge=1, le=1024)] = 64
+    noise_dim: Annotated[int, Meta(ge=1, le=65536)] = 256
 
     def build(self, labels: Tensor, size: int) -> nn.Module:
         if size % 4:
             raise InputError(f"the generator needs an image size that divides by 4, not {size}")
         generator = ConditionalGenerator(int(labels.max()) + 1, size, self.width, self.noise_dim)
         return _Generated(generator, torch.randn(len(labels), self.noise_dim), labels)
+
+
+IMAGE_MODELS: Registry[ImageModel] = Registry("image model", ImageModel)
+IMAGE_MODELS.add(PyramidImages)
+IMAGE_MODELS.add(GeneratorImages)
 
 
 class _Generated(nn.Module):

@@ -30,7 +30,7 @@ class Inverter:
     def __init__(
         self,
         critic: Critic,
-        painters: Sequence[nn.Module],
+        image_models: Sequence[nn.Module],
         targets: Tensor,
         jitter: Jitter,
         settings: ImageModel,
@@ -38,10 +38,17 @@ class Inverter:
         precision: Precision = "auto",
     ) -> None:
         """`targets` is (T, N); `jitter` has shape (steps, T, N or 1); both are on the device."""
-        self.critic, self.painters, self.targets, self.jitter = critic, painters, targets, jitter
+        self.critic, self.image_models, self.targets, self.jitter = (
+            critic,
+            image_models,
+            targets,
+            jitter,
+        )
         self.bn_weight, self.precision = bn_weight, precision
         device, size = targets.device, jitter.rows.shape[-1]
-        parameters = [parameter for painter in painters for parameter in painter.parameters()]
+        parameters = [
+            parameter for image_model in image_models for parameter in image_model.parameters()
+        ]
         self.optimizer = torch.optim.Adam(
             parameters, settings.lr, settings.betas, fused=True, capturable=device.type == "cuda"
         )
@@ -56,7 +63,7 @@ class Inverter:
             t.index_select(0, self.clock)[0] for t in (self.jitter.rows, self.jitter.columns)
         )
         with autocast(self.targets.device, self.precision):
-            images = torch.stack([painter() for painter in self.painters])
+            images = torch.stack([image_model() for image_model in self.image_models])
             logits, bn_losses = self.critic(Jitter(rows, columns)(images))
             losses = torch.stack(list(map(F.cross_entropy, logits, self.targets)))
         torch.where(self.clock == 0, bn_losses.detach().float(), self.first_bn, out=self.first_bn)

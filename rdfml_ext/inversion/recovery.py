@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from rdfml_ext._support.devices import Device, Precision, resolve_device
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import derive_seed, generator, seeded
+from rdfml_ext._support.settings import NonNegative, Settings, Several, Size
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.images import to_bytes
 from rdfml_ext.inversion import critics
@@ -18,6 +20,7 @@ from rdfml_ext.inversion.images import ImageModel, PyramidImages
 from rdfml_ext.inversion.inverter import Inverter
 from rdfml_ext.nn.augment import Jitter
 from rdfml_ext.pool import ModelPool
+from rdfml_ext.pool.pool import require_logits
 
 
 @dataclass(frozen=True)
@@ -28,29 +31,29 @@ class RecoveredTask:
 
 
 @dataclass(frozen=True)
-class Recovery:
+class Recovery(Settings):
     """How to recover one task from a teacher.
 
     Attributes:
         images: The parameterisation, and its optimiser's settings.
         ways: Classes a task, drawn at random from a larger head; a smaller head gives all it has.
+        per_class: Images of each class.
+        bn_weight: The weight of the BN-statistic loss beside the cross-entropy.
         flip: Whether mirroring keeps an image's class. Turn it off for text and digits.
         stack: On a GPU, how many teachers of one shape are inverted as one network.
         cuda_graph: On a GPU, replay the step as a CUDA graph.
     """
 
     images: ImageModel = field(default_factory=PyramidImages)
-    ways: int = 5
-    per_class: int = 20
-    bn_weight: float = 1.0
+    ways: Several = 5
+    per_class: Size = 20
+    bn_weight: NonNegative = 1.0
     flip: bool = True
-    stack: int = 16
+    stack: Size = 16
     cuda_graph: bool = False
 
     def __post_init__(self) -> None:
-        check_count("ways", self.ways, 2)
-        check_count("per_class", self.per_class)
-        check_count("stack", self.stack)
+        super().__post_init__()
         check_count("images.steps", self.images.steps)
 
     def __call__(
@@ -86,14 +89,15 @@ class Recovery:
     ) -> Inverter:
         """The inner loop for (teacher, seed) pairs whose tasks have one shape."""
         teachers = [pool.load(teacher, device) for teacher, _ in jobs]
+        require_logits((pool[teacher] for teacher, _ in jobs), "recovering images")
         critics.warn_once_without_bn(teachers)
-        painters, targets, jitters = [], [], []
+        image_models, targets, jitters = [], [], []
         for teacher, (_, seed) in zip(teachers, jobs, strict=True):
             rng = generator(seed, "task")
             outputs = torch.randperm(teacher.num_classes, generator=rng)[: self.ways].sort().values
             labels = torch.arange(len(outputs)).repeat_interleave(self.per_class)
             with seeded(seed, "images"):
-                painters.append(self.images.build(labels, size).to(device))
+                image_models.append(self.images.build(labels, size).to(device))
             targets.append(outputs[labels])
             jitters.append(
                 Jitter.draw((self.images.steps, 1), size, rng, reach=size // 8, flip=self.flip)
@@ -108,7 +112,7 @@ class Recovery:
         )
         return Inverter(
             critic,
-            painters,
+            image_models,
             torch.stack(targets).to(device),
             jitter.to(device),
             self.images,
@@ -140,6 +144,12 @@ class Recovery:
         ]
 
 
+class _RecoveredSet(ImageSet):
+    def describe(self) -> dict[str, Any]:
+        """No checksum: the pixels change with the kernels and the processor."""
+        return {key: value for key, value in super().describe().items() if "checksum" not in key}
+
+
 def recover_images(
     pool: ModelPool,
     recovery: Recovery | None = None,
@@ -147,15 +157,18 @@ def recover_images(
     size: int = 32,
     seed: int = 0,
     device: Device | None = None,
+    precision: Precision = "auto",
 ) -> ImageSet:
     """One task from every teacher, as a data set whose labels read "teacher:output"."""
     recovery, device = recovery or Recovery(), resolve_device(device)
     tasks: list[RecoveredTask] = []
     for start in progress_bar(range(0, len(pool), recovery.stack), "recovering"):
         teachers = range(len(pool))[start : start + recovery.stack]
-        tasks += recovery(pool, teachers, size, derive_seed(seed, "recover", start), device)
+        tasks += recovery(
+            pool, teachers, size, derive_seed(seed, "recover", start), device, precision
+        )
     labels = [f"{task.teacher}:{output}" for task in tasks for output in task.outputs.tolist()]
     images = torch.cat([task.images for task in tasks])
-    return ImageSet(
+    return _RecoveredSet(
         images.flatten(0, 1), [label for label in labels for _ in range(recovery.per_class)]
     )

@@ -1,7 +1,7 @@
 """Ways to turn an encoder and a few labelled images into a classifier."""
 
 from rdfml_ext.learners.base import Head, Learner
-from rdfml_ext.learners.classifier import FewShotClassifier
+from rdfml_ext.learners.classifier import FewShotClassifier, load_classifier
 from rdfml_ext.learners.heads import Anil, Ensemble, LogisticRegression, ProtoNet
 from rdfml_ext.learners.tuning import FineTune, Maml
 
@@ -15,4 +15,5 @@ __all__ = [
     "LogisticRegression",
     "Maml",
     "ProtoNet",
+    "load_classifier",
 ]

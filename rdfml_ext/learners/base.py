@@ -1,20 +1,33 @@
 """What every learner offers."""
 
 import dataclasses
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 Scorer = Callable[[Tensor], Tensor]
 
 
 def embed(encoder: nn.Module, images: Tensor) -> Tensor:
     """(*, 3, H, W) to (*, D), in at least float32."""
-    features = encoder(images.flatten(0, -4)).flatten(1).unflatten(0, images.shape[:-3])
+    features = encoder(images.flatten(0, -4)).flatten(1)
+    if images.dim() > 4:
+        features = features.unflatten(0, images.shape[:-3])
     return features.to(torch.promote_types(features.dtype, torch.float32))
+
+
+def warn_if_transductive(encoder: nn.Module) -> None:
+    if any(isinstance(m, _BatchNorm) and m.running_mean is None for m in encoder.modules()):
+        warnings.warn(
+            "the encoder has BatchNorm layers that keep no running statistics, so each image's "
+            "result depends on the others in its batch: this is transductive",
+            stacklevel=3,
+        )
 
 
 def mix_tasks(values: Tensor, weights: Tensor | None) -> Tensor:
@@ -26,13 +39,29 @@ def mix_tasks(values: Tensor, weights: Tensor | None) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Learner(ABC):
-    """An adaptation rule. It holds settings and no weights, so it serves any number of ways."""
+    """An adaptation rule. It holds settings and no weights, so it serves any number of ways.
+
+    Subclass it, or `Head`, as a frozen dataclass. Decorate it with `register` so that any process
+    which imports it can open its runs.
+
+    Attributes:
+        name: What runs store and users type. By default it is the class's name.
+    """
 
     name: ClassVar[str]
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls):  # An inherited name would open its runs as the parent.
+            cls.name = cls.__name__
+
     @abstractmethod
     def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
-        """Fit one task, from (S, 3, H, W) images. The result maps images to logits."""
+        """Fit one task, from (S, 3, H, W) images. The result maps images to logits.
+
+        If the result is an `nn.Module`, a classifier stores its state. Any other function is
+        fitted again when the classifier is copied or loaded.
+        """
 
     def meta_logits(
         self,

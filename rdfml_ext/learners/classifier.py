@@ -1,67 +1,298 @@
 """A classifier from an encoder and a few examples."""
 
-from typing import Any, Self
+import itertools
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from rdfml_ext._support.devices import device_of, eval_mode
-from rdfml_ext._support.errors import InputError
-from rdfml_ext.data.image_set import distinct, label_values
-from rdfml_ext.learners.base import Learner, Scorer
-from rdfml_ext.learners.registry import learner_for
-from rdfml_ext.nn.preprocess import check_images
+from rdfml_ext._support.devices import copy_of, device_of, eval_mode
+from rdfml_ext._support.errors import InputError, check_range, first_line
+from rdfml_ext._support.files import PathLike
+from rdfml_ext._support.storage import check_finite, read_stored, save_state
+from rdfml_ext.data.embedding import batch_size
+from rdfml_ext.data.image_set import ImageSet, distinct, label_values
+from rdfml_ext.data.readers import read_class_folders, read_unlabelled
+from rdfml_ext.learners.base import Head, Learner, embed, warn_if_transductive
+from rdfml_ext.learners.fit import Fit
+from rdfml_ext.learners.registry import describe_learner, learner_for, make_learner
+from rdfml_ext.nn.encoder import Encoder, describe_encoder, input_size, rebuild_encoder
+from rdfml_ext.nn.preprocess import check_images, resize
+
+# Changes take turns. Predictions need no lock, since a change replaces the whole fit at once.
+_changing = threading.RLock()
+
+
+class _Examples(NamedTuple):
+    labels: list[Any]
+    embeddings: Tensor
+    images: Tensor | None  # only for a learner that tunes the encoder
+    shape: tuple[int, ...]  # of one image, as the encoder got it
 
 
 class FewShotClassifier(nn.Module):
-    """Fit on a support set, then call. Logits are differentiable, so the whole can be attacked.
+    """Learns classes from a few examples of each. It is an ordinary module, fit and all.
 
-    The encoder always runs in eval mode. Move it to its device before `fit`.
+    Wherever it takes images, they may be an (N, 3, H, W) tensor in [0, 1], a list of files or PIL
+    images, a folder, or an `ImageSet`. Calling it gives logits, which are differentiable, so the
+    whole can be attacked. The encoder always runs in eval mode, and is shared, not copied.
 
     Args:
         encoder: Maps (N, 3, H, W) images in [0, 1] to embeddings.
         head: "nearest-mean", "logistic" or a `Learner`; by default the encoder's own.
-
-    Attributes:
-        classes: The labels as given, sorted; one for each column of the logits.
+        calibrate: Whether `fit` prepares `predict_proba`, which takes a few more fits of the head.
     """
 
-    def __init__(self, encoder: nn.Module, head: Learner | str | None = None) -> None:
+    def __init__(
+        self, encoder: nn.Module, head: Learner | str | None = None, *, calibrate: bool = True
+    ) -> None:
         super().__init__()
-        self.encoder, self.learner = encoder, learner_for(encoder, head)
-        self.classes: list[Any] = []
-        self._score: Scorer | None = None
+        self.encoder, self.learner, self.calibrate = encoder, learner_for(encoder, head), calibrate
+        self.fitted: Fit | None = None
 
-    def fit(self, images: Tensor, labels: Any) -> Self:
-        """Learn from (S, 3, H, W) images and S strings or numbers, in any order and balance."""
-        check_images(images)
+    @property
+    def classes(self) -> list[Any]:
+        """The labels as given, sorted; one for each column of the logits."""
+        return [] if self.fitted is None else self.fitted.classes
+
+    @property
+    def input_size(self) -> int:
+        """The side at which files are read: the encoder's own, or else that of the examples."""
+        return input_size(self.encoder) or self._fit().shape[-1]
+
+    def fit(self, images: Any, labels: Any = None) -> Self:
+        """Learn from images and their labels: strings or numbers, in any order and balance.
+
+        An `ImageSet`, or a folder of class folders, brings its own labels.
+        """
+        warn_if_transductive(self.encoder)
+        with _changing:
+            return self._refit(self._examples(images, labels, input_size(self.encoder)))
+
+    def add(self, images: Any, labels: Any = None) -> Self:
+        """Learn new classes, or more examples of old ones. Only the new images are embedded."""
+        with _changing:
+            if self.fitted is None:
+                return self.fit(images, labels)
+            old, new = self._stored_examples(), self._examples(images, labels, self.input_size)
+            if old.images is not None and new.images is not None:
+                if new.shape != old.shape:
+                    raise InputError(f"the images are {new.shape}, but the others are {old.shape}")
+                new = new._replace(images=torch.cat([old.images, new.images]))
+            embeddings = torch.cat([old.embeddings, new.embeddings])
+            return self._refit(
+                _Examples(old.labels + new.labels, embeddings, new.images, old.shape)
+            )
+
+    def remove(self, *labels: Any) -> Self:
+        """Forget these classes."""
+        with _changing:
+            old, gone = self._stored_examples(), label_values(labels)
+            for label in gone:
+                if label not in self.classes:
+                    raise InputError(f"there is no class {label!r} to remove")
+            rows = [row for row, label in enumerate(old.labels) if label not in gone]
+            kept, images = [old.labels[row] for row in rows], old.images
+            images = None if images is None else images[rows]
+            return self._refit(_Examples(kept, old.embeddings[rows], images, old.shape))
+
+    def forward(self, images: Any) -> Tensor:
+        """(Q, classes) logits."""
+        fit = self._fit()
+        with eval_mode(self.encoder):
+            parts = [self._logits(fit, batch) for batch in self._batches(images, self.input_size)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def predict_proba(self, images: Any) -> Tensor:
+        """(Q, classes) probabilities, calibrated: of those near 0.8, about 80% come true."""
+        return self.assess(images)[0]
+
+    def predict(self, images: Any, *, reject: float | None = None) -> list[Any]:
+        """The label of each image.
+
+        Args:
+            reject: Answer None for images that look like none of the classes. About this share
+                of the images of known classes get None too.
+        """
+        fit = self._fit()
+        logits, unknown = self._assess(fit, images, reject)
+        answers = zip(logits.argmax(1).tolist(), unknown.tolist(), strict=True)
+        return [None if rejected else fit.classes[index] for index, rejected in answers]
+
+    def assess(self, images: Any, *, reject: float | None = None) -> tuple[Tensor, Tensor]:
+        """`predict_proba`'s result, and a (Q,) mask of what `predict` rejects, in one pass."""
+        if not self.calibrate:
+            raise InputError("probabilities need a classifier made with calibrate=True")
+        fit = self._fit()
+        logits, unknown = self._assess(fit, images, reject)
+        return (fit.sharpness.to(logits) * logits).softmax(1), unknown
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file that holds the encoder too. `load_classifier` opens it."""
+        fit, encoder = self._fit(), self.encoder
+        if not fit.keeps_labels:
+            raise InputError("only labels that are strings, numbers or tuples of them can be saved")
+        notes = {
+            "kind": "classifier",
+            "head": describe_learner(self.learner),
+            "calibrate": self.calibrate,
+            "encoder": describe_encoder(encoder) if type(encoder) is Encoder else None,
+        }
+        save_state(Path(path).expanduser(), self.state_dict(), notes)
+
+    def _fit(self) -> Fit:
+        if self.fitted is None:
+            raise RuntimeError("call fit(images, labels) first")
+        return self.fitted
+
+    def _batches(self, images: Any, size: int | None) -> Iterator[Tensor]:
+        """On the encoder's device and in its dtype. Files are read at `size`."""
+        tensors = itertools.chain(self.encoder.parameters(), self.encoder.buffers())
+        dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+        device = device_of(self, images.device if isinstance(images, Tensor) else "cpu")
+        if isinstance(images, list | tuple) and not images and size:
+            images = torch.empty(0, 3, size, size)
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            yield images.to(device, dtype)
+        elif isinstance(images, Tensor):
+            for part in images.split(batch_size(max(size or 1, *images.shape[-2:]), device)):
+                yield part.to(device, dtype)
+        else:
+            found = read_unlabelled(images)
+            for rows in torch.arange(len(found)).split(
+                batch_size(size or found.image_size, device)
+            ):
+                yield found.load(rows, size).to(device, dtype)
+
+    def _logits(self, fit: Fit, batch: Tensor) -> Tensor:
+        return fit.logits(self.encoder, embed(self.encoder, batch) if fit.images is None else batch)
+
+    @torch.no_grad()
+    def _assess(self, fit: Fit, images: Any, reject: float | None) -> tuple[Tensor, Tensor]:
+        if isinstance(images, Tensor):
+            check_images(images)
+        if reject is not None:
+            check_range("reject", reject, 0, 0.99)
+        threshold = fit.novelty().threshold(reject) if reject else None
+        logits, unknown = [], []
+        with eval_mode(self.encoder):
+            for batch in self._batches(images, self.input_size):
+                needs_embeddings = fit.images is None or threshold is not None
+                embeddings = embed(self.encoder, batch) if needs_embeddings else batch
+                logits.append(fit.logits(self.encoder, embeddings if fit.images is None else batch))
+                if threshold is not None:
+                    unknown.append(fit.novelty()(embeddings) < threshold)
+        joined = torch.cat(logits)
+        if joined.isnan().any():
+            raise InputError("the encoder gives NaN or infinite embeddings")
+        return joined, torch.cat(unknown) if unknown else torch.zeros(len(joined), dtype=torch.bool)
+
+    def _stored_examples(self) -> _Examples:
+        fit = self._fit()
+        labels = [fit.classes[target] for target in fit.targets.tolist()]
+        return _Examples(labels, fit.embeddings, fit.images, fit.shape)
+
+    def _examples(self, images: Any, labels: Any, size: int | None) -> _Examples:
+        if labels is None:
+            is_folder = isinstance(images, str | Path)
+            images = (
+                read_class_folders(Path(images).expanduser()) if is_folder else ImageSet.of(images)
+            )
+            labels = [images.classes[target] for target in images.targets.tolist()]
+        if isinstance(images, Tensor):
+            check_images(images)
+        else:
+            images = read_unlabelled(images)
         values = label_values(labels)
-        if len(values) != len(images):
+        if len(values) != len(images) or not values:
             raise InputError(f"there are {len(images)} images, but {len(values)} labels")
-        classes = distinct(values)
+        embeddings, pixels, own_size = [], [], input_size(self.encoder)
+        # Tensors made in inference mode could not be differentiated through later.
+        with torch.inference_mode(False), torch.no_grad(), eval_mode(self.encoder):
+            for batch in self._batches(images, size):
+                batch = (
+                    resize(batch, own_size).expand(-1, 3, -1, -1).to(batch.dtype)
+                    if own_size
+                    else batch
+                )
+                embeddings.append(embed(self.encoder, batch))
+                if not isinstance(self.learner, Head):
+                    pixels.append(batch)
+            joined = torch.cat(embeddings)
+            if not joined.isfinite().all():
+                raise InputError("the encoder gives NaN or infinite embeddings")
+            return _Examples(
+                values, joined, torch.cat(pixels) if pixels else None, tuple(batch.shape[1:])
+            )
+
+    def _refit(self, examples: _Examples) -> Self:
+        labels, embeddings, images, shape = examples
+        classes = distinct(labels)
         if len(classes) < 2:
             raise InputError(f"the support set needs two or more classes, but has {len(classes)}")
         position = {label: index for index, label in enumerate(classes)}
-        # Tensors made in inference mode could not be differentiated through later.
         with torch.inference_mode(False), eval_mode(self.encoder):
-            images = self._on_device(images).detach().clone()
-            targets = torch.tensor([position[label] for label in values], device=images.device)
-            self._score = self.learner.adapt(self.encoder, images, targets, len(classes))
-        self.classes = classes
+            targets = torch.tensor([position[label] for label in labels])
+            images = None if images is None else images.clone()
+            fit = Fit(
+                self.learner, self.encoder, classes, shape, targets, embeddings.clone(), images
+            )
+            if self.calibrate:
+                own = (
+                    isinstance(self.encoder, Encoder)
+                    and self.encoder.learner["name"] == self.learner.name
+                )
+                fit.calibrate(self.encoder, self.encoder.calibration if own else [])  # type: ignore[arg-type]
+        self.fitted = fit
         return self
 
-    def forward(self, images: Tensor) -> Tensor:
-        """(Q, 3, H, W) images to (Q, classes) logits."""
-        if self._score is None:
-            raise RuntimeError("call fit(images, labels) first")
-        with eval_mode(self.encoder):
-            return self._score(self._on_device(images))
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Make a fit of the right shape, whose values are then loaded as any module's are."""
+        own = f"{prefix}fitted."
+        found = {
+            key.removeprefix(own): value for key, value in state.items() if key.startswith(own)
+        }
+        if found:
+            device = device_of(self.encoder, found["targets"].device)
+            with eval_mode(self.encoder):
+                self.fitted = Fit.shaped_like(found, self.learner, self.encoder, device)
+        elif self.fitted is not None:  # The state of an encoder alone leaves the fit as it is.
+            state |= self.fitted.state_dict(prefix=own)
+        super()._load_from_state_dict(state, prefix, *args)
 
-    @torch.no_grad()
-    def predict(self, images: Tensor) -> list[Any]:
-        """The label of each image."""
-        check_images(images)
-        return [self.classes[index] for index in self(images).argmax(1).tolist()]
 
-    def _on_device(self, images: Tensor) -> Tensor:
-        return images.to(device_of(self.encoder, images.device))
+def load_classifier(path: PathLike, *, student: nn.Module | None = None) -> FewShotClassifier:
+    """What `FewShotClassifier.save` wrote, on the CPU.
+
+    Args:
+        student: If the encoder or its backbone was your own module, another instance of that.
+    """
+    file = Path(path).expanduser()
+    state, notes = read_stored(file)
+    if notes.get("kind") != "classifier":
+        raise InputError(f"{file} is not a saved classifier")
+    try:
+        check_finite(state)
+        classifier = FewShotClassifier(
+            _stored_encoder(state, notes["encoder"], student),
+            make_learner(notes["head"]),
+            calibrate=notes["calibrate"],
+        )
+        classifier.load_state_dict(state)
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{file}: {first_line(error)}") from error
+    return classifier.eval()
+
+
+def _stored_encoder(
+    state: Mapping[str, Tensor], description: dict[str, Any] | None, student: nn.Module | None
+) -> nn.Module:
+    if description is not None:
+        own = {k.removeprefix("encoder."): v for k, v in state.items() if k.startswith("encoder.")}
+        return rebuild_encoder(description, own, student)
+    if student is None:
+        raise InputError("its encoder is a module of your own: pass one as student=")
+    return copy_of(student).cpu()

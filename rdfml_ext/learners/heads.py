@@ -2,37 +2,101 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from rdfml_ext._support.settings import Count, Positive, Settings
 from rdfml_ext.learners.base import Head, Scorer
 from rdfml_ext.ops import proto_logits
 
 
+class _NearestMean(nn.Module):
+    prototypes: Tensor
+
+    def __init__(self, prototypes: Tensor, metric: str, scale: float) -> None:
+        super().__init__()
+        self.metric, self.scale = metric, scale
+        self.register_buffer("prototypes", prototypes)
+
+    def forward(self, query: Tensor) -> Tensor:
+        tasks, ways = self.prototypes.shape[:2]
+        if torch.compiler.is_exporting() and self.metric != "cosine":  # One op for all classes.
+            squares = (query[:, :, None] - self.prototypes[:, None]).square().sum(-1)
+            return -self.scale * (squares.sqrt() if self.metric == "euclidean" else squares)
+        labels = torch.arange(ways, device=query.device).expand(tasks, -1)
+        logits = proto_logits(self.prototypes, labels, query, ways, self.metric, check_labels=False)
+        return self.scale * logits
+
+
+class _Linear(nn.Module):
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.register_buffer("bias", bias)
+
+    def forward(self, query: Tensor) -> Tensor:
+        return query @ self.weight.to(query.dtype) + self.bias
+
+
+class _Vote(nn.Module):
+    def __init__(self, first: Scorer, second: Scorer) -> None:
+        super().__init__()
+        self.first, self.second = first, second
+
+    def forward(self, query: Tensor) -> Tensor:
+        first, second = query.chunk(2, -1)
+        votes = self.first(first).log_softmax(-1), self.second(second).log_softmax(-1)
+        return torch.stack(votes).logsumexp(0) - math.log(2)
+
+
+def class_means(embeddings: Tensor, labels: Tensor, ways: int) -> Tensor:
+    """(*, S, D) embeddings and (*, S) labels to (*, ways, D)."""
+    members = (labels[..., None, :] == torch.arange(ways, device=labels.device)[:, None]).float()
+    wide = torch.promote_types(embeddings.dtype, torch.float32)
+    with torch.autocast(embeddings.device.type, enabled=False):
+        return members.to(wide) @ embeddings.to(wide) / members.sum(-1, keepdim=True)
+
+
 @dataclass(frozen=True)
-class ProtoNet(Head):
-    """The nearest class mean. `scale` multiplies the logits, and so only affects training."""
+class ProtoNet(Head, Settings):
+    """The nearest class mean.
+
+    Attributes:
+        metric: The distance to a class's mean.
+        scale: Multiplies the logits, and so only affects training.
+    """
 
     name = "protonet"
-    metric: str = "sqeuclidean"
-    scale: float = 1.0
+    metric: Literal["sqeuclidean", "euclidean", "cosine"] = "sqeuclidean"
+    scale: Positive = 1.0
 
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
+        if not training and support.dim() == 3:
+            return _NearestMean(class_means(support, labels, ways), self.metric, self.scale)
         return lambda query: (
             self.scale * proto_logits(support, labels, query, ways, self.metric, check_labels=False)
         )
 
 
 @dataclass(frozen=True)
-class Anil(Head):
-    """A few steps of gradient descent on a linear head that starts from zero."""
+class Anil(Head, Settings):
+    """A few steps of gradient descent on a linear head that starts from zero.
+
+    Attributes:
+        inner_lr: The size of those steps.
+        train_steps, test_steps: How many are taken in training, and afterwards.
+    """
 
     name = "anil"
-    inner_lr: float = 0.01
-    train_steps: int = 5
-    test_steps: int = 10
+    inner_lr: Positive = 0.01
+    train_steps: Count = 5
+    test_steps: Count = 10
 
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
         # The weights stay a combination of the support embeddings, so only its coefficients move.
@@ -42,23 +106,26 @@ class Anil(Head):
         for _ in range(self.train_steps if training else self.test_steps):
             error = (gram @ coefficients).softmax(-1) - targets
             coefficients = coefficients - self.inner_lr / support.shape[1] * error
-        weight, bias = support.mT @ coefficients, coefficients.sum(1, keepdim=True)
-        return lambda query: query @ weight + bias
+        return _Linear(support.mT @ coefficients, coefficients.sum(1, keepdim=True))
 
 
 @dataclass(frozen=True)
-class LogisticRegression(Head):
-    """Minimises `c` times the summed cross-entropy plus half the squared weights; a free bias."""
+class LogisticRegression(Head, Settings):
+    """Minimises `c` times the summed cross-entropy plus half the squared weights; a free bias.
+
+    Attributes:
+        c: The inverse strength of the penalty on the weights, as in scikit-learn.
+        iterations: The most that L-BFGS takes.
+    """
 
     name = "logistic"
-    c: float = 1.0
-    iterations: int = 300
+    c: Positive = 1.0
+    iterations: Count = 300
 
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
         with torch.inference_mode(False), torch.enable_grad():
             weight, bias = self._solve(support.detach().double().clone(), labels.clone(), ways)
-        weight, bias = weight.to(support.dtype), bias.to(support.dtype)
-        return lambda query: query @ weight + bias
+        return _Linear(weight.to(support.dtype), bias.to(support.dtype))
 
     def _solve(self, support: Tensor, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
         # The solution lies in the span of the centred support. Its principal axes, scaled by the
@@ -90,22 +157,16 @@ class LogisticRegression(Head):
 
 
 @dataclass(frozen=True)
-class Ensemble(Head):
-    """The mean prediction of two ProtoNets, one on each half of the embedding."""
+class Ensemble(Head, Settings):
+    """The mean prediction of two ProtoNets, one on each half of the embedding.
+
+    Attributes:
+        scale: Multiplies the logits of each.
+    """
 
     name = "ensemble"
-    scale: float = 1.0
+    scale: Positive = 1.0
 
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
-        voters = [
-            ProtoNet(scale=self.scale).fit(half, labels, ways) for half in support.chunk(2, -1)
-        ]
-
-        def score(query: Tensor) -> Tensor:
-            votes = [
-                vote(half).log_softmax(-1)
-                for vote, half in zip(voters, query.chunk(2, -1), strict=True)
-            ]
-            return torch.stack(votes).logsumexp(0) - math.log(2)
-
-        return score
+        voter = ProtoNet(scale=self.scale)
+        return _Vote(*(voter.fit(half, labels, ways) for half in support.chunk(2, -1)))

@@ -6,30 +6,43 @@ from typing import Any
 
 from torch import nn
 
-from rdfml_ext._support.errors import check_choice, check_keys
+from rdfml_ext._support.errors import InputError, check_keys
+from rdfml_ext._support.registry import Registry
+from rdfml_ext._support.settings import to_json
 from rdfml_ext.learners.base import Learner
 from rdfml_ext.learners.heads import Anil, Ensemble, LogisticRegression, ProtoNet
 from rdfml_ext.learners.tuning import FineTune, Maml
 from rdfml_ext.nn import Encoder
 
-LEARNERS: dict[str, type[Learner]] = {
-    "nearest-mean": ProtoNet,
-    **{kind.name: kind for kind in (ProtoNet, LogisticRegression, Anil, Maml, FineTune, Ensemble)},
-}
+LEARNERS: Registry[Learner] = Registry("learner", Learner)
+LEARNERS.add(ProtoNet, "nearest-mean")
+for _kind in ProtoNet, LogisticRegression, Anil, Maml, FineTune, Ensemble:
+    LEARNERS.add(_kind)
+
+
+def describe_learner(learner: Learner) -> dict[str, Any]:
+    """Its name and settings as JSON. Its class gets registered, so that they make it again."""
+    if learner.name not in LEARNERS or LEARNERS[learner.name] is not type(learner):
+        LEARNERS.add(type(learner))
+    return to_json(learner.describe())
 
 
 def make_learner(spec: Learner | str | Mapping[str, Any]) -> Learner:
     if isinstance(spec, Learner):
         return spec
     settings = {"name": spec} if isinstance(spec, str) else dict(spec)
-    name = settings.pop("name", "")
-    check_choice("learner", name, LEARNERS)
-    check_keys(name, settings, [field.name for field in dataclasses.fields(LEARNERS[name])])
-    return LEARNERS[name](**settings)
+    kind = LEARNERS[settings.pop("name", "")]
+    check_keys(kind.name, settings, [field.name for field in dataclasses.fields(kind)])
+    return kind(**settings)
 
 
 def learner_for(encoder: nn.Module, head: Learner | str | None) -> Learner:
     """`head` if given, or the learner that a run trained the encoder for, or the nearest mean."""
-    if head is not None:
-        return make_learner(head)
-    return make_learner(encoder.learner) if isinstance(encoder, Encoder) else ProtoNet()
+    if head is not None or not isinstance(encoder, Encoder):
+        return make_learner(head or ProtoNet())
+    if (name := encoder.learner.get("name")) not in LEARNERS:
+        raise InputError(
+            f"this encoder was trained for the learner {name!r}, which is not registered; "
+            "import the module that defines it, or choose another head"
+        )
+    return make_learner(encoder.learner)

@@ -1,8 +1,8 @@
 """Learners that change the encoder's weights for each task. The encoder itself is left alone."""
 
-import copy
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from rdfml_ext.learners.base import Learner, Scorer, mix_tasks
+from rdfml_ext._support.devices import copy_of
+from rdfml_ext._support.settings import Count, Positive, Settings
+from rdfml_ext.learners.base import Learner, Scorer, embed, mix_tasks
 
 
 class _Adapted:
@@ -38,13 +40,25 @@ class _Adapted:
         *weights, weight, bias = (t.add(g, alpha=-lr) for t, g in zip(tensors, grads, strict=True))
         self.weights, self.head = dict(zip(self.weights, weights, strict=True)), [weight, bias]
 
-    def freeze(self) -> None:
-        self.weights = {name: weight.detach() for name, weight in self.weights.items()}
-        self.head = [tensor.detach() for tensor in self.head]
+
+class _Tuned(nn.Module):
+    """The result of tuning, as ordinary module state. It stays in eval mode."""
+
+    def __init__(self, model: nn.Module, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.weight, self.bias = (nn.Parameter(t.detach(), False) for t in (weight, bias))
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = embed(self.model, images)
+        return F.linear(features, self.weight.to(features.dtype), self.bias.to(features.dtype))
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
 
 
 @dataclass(frozen=True)
-class _Tuning(Learner):
+class _Tuning(Learner, Settings):
     """Tunes a copy of the encoder under a new head.
 
     BatchNorm keeps the support set's statistics to predict, since the head was fitted under them.
@@ -55,20 +69,17 @@ class _Tuning(Learner):
 
     def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
         with torch.inference_mode(False), torch.enable_grad():
-            model = copy.deepcopy(encoder).eval().requires_grad_()
+            model, support = copy_of(encoder).eval().requires_grad_(), support.clone()
             for layer in model.modules():
                 if isinstance(layer, _BatchNorm):
                     layer.train().momentum = 1.0
-            adapted, support = (
-                _Adapted(model, dict(model.named_parameters()), ways),
-                support.clone(),
-            )
+            adapted = _Adapted(model, dict(model.named_parameters()), ways)
             self._tune(adapted, support, labels.clone())
-            adapted.freeze()
             with torch.no_grad():
-                adapted(support)
-            model.eval()
-        return adapted
+                for name, parameter in model.requires_grad_(False).named_parameters():
+                    parameter.copy_(adapted.weights[name]).grad = None
+                model(support)
+        return _Tuned(model, *adapted.head).eval()
 
 
 @dataclass(frozen=True)
@@ -76,12 +87,17 @@ class Maml(_Tuning):
     """Gradient descent on the whole encoder and a linear head.
 
     Mixing tasks mixes their images, since there is no one embedding to mix.
+
+    Attributes:
+        inner_lr: The size of the steps.
+        train_steps, test_steps: How many are taken in training, and afterwards.
+        first_order: Whether training leaves out the second derivatives, which is far cheaper.
     """
 
     name = "maml"
-    inner_lr: float = 0.01
-    train_steps: int = 5
-    test_steps: int = 10
+    inner_lr: Positive = 0.01
+    train_steps: Count = 5
+    test_steps: Count = 10
     first_order: bool = False
 
     def _tune(self, adapted: _Adapted, support: Tensor, labels: Tensor) -> None:
@@ -113,11 +129,15 @@ class Maml(_Tuning):
 
 @dataclass(frozen=True)
 class FineTune(_Tuning):
-    """Adam on the whole encoder and a linear head."""
+    """Adam on the whole encoder and a linear head.
+
+    Attributes:
+        lr, steps: Adam's rate, and how many steps it takes on each support set.
+    """
 
     name = "finetune"
-    lr: float = 1e-3
-    steps: int = 30
+    lr: Positive = 1e-3
+    steps: Count = 30
 
     def _tune(self, adapted: _Adapted, support: Tensor, labels: Tensor) -> None:
         with torch.no_grad():

@@ -1,21 +1,40 @@
-"""TEAPOT, ROSY, RESISTANCE, pool distillation, and the papers' baselines."""
+"""Frozen features, pool distillation, TEAPOT, ROSY, RESISTANCE, and the papers' baselines."""
 
-from rdfml_ext.methods.distillation import PoolDistillation
-from rdfml_ext.methods.fusion import Average, Dro, Random
-from rdfml_ext.methods.purer import Purer
-from rdfml_ext.methods.resistance import Resistance
+from rdfml_ext.methods.baselines import (
+    Average,
+    Dro,
+    DroConfig,
+    FusionConfig,
+    Purer,
+    PurerConfig,
+    Random,
+)
+from rdfml_ext.methods.distillation import DistillationConfig, PoolDistillation
+from rdfml_ext.methods.frozen import FrozenConfig, FrozenFeatures, published_encoder
+from rdfml_ext.methods.pool_method import PoolMethod
+from rdfml_ext.methods.resistance import Resistance, ResistanceConfig
 from rdfml_ext.methods.selection import Rosy, Selector, Uniform
-from rdfml_ext.methods.teapot import Teapot
+from rdfml_ext.methods.teapot import Teapot, TeapotConfig
 
 __all__ = [
     "Average",
+    "DistillationConfig",
     "Dro",
+    "DroConfig",
+    "FrozenConfig",
+    "FrozenFeatures",
+    "FusionConfig",
     "PoolDistillation",
+    "PoolMethod",
     "Purer",
+    "PurerConfig",
     "Random",
     "Resistance",
+    "ResistanceConfig",
     "Rosy",
     "Selector",
     "Teapot",
+    "TeapotConfig",
     "Uniform",
+    "published_encoder",
 ]

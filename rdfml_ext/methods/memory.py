@@ -20,11 +20,11 @@ class MemoryBank:
 
     Args:
         capacity: Tasks kept; the oldest leave first.
-        batches_a_class: Recoveries of one class that are drawn from.
+        batches_per_class: Recoveries of one class that are drawn from.
     """
 
-    def __init__(self, capacity: int, batches_a_class: int = 20) -> None:
-        self.capacity, self.batches_a_class = capacity, batches_a_class
+    def __init__(self, capacity: int, batches_per_class: int = 20) -> None:
+        self.capacity, self.batches_per_class = capacity, batches_per_class
         self.tasks: list[RecoveredTask] = []
         self.added = 0
         self._classes: list[list[Tensor]] = []
@@ -38,7 +38,7 @@ class MemoryBank:
             for output, images in zip(task.outputs.tolist(), task.images, strict=True):
                 classes.setdefault((task.teacher, output), []).append(images)
         keys = sorted(classes)
-        self._classes = [classes[key][-self.batches_a_class :] for key in keys]
+        self._classes = [classes[key][-self.batches_per_class :] for key in keys]
         self._teachers = torch.tensor([teacher for teacher, _ in keys])
 
     def interpolated(

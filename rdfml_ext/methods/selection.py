@@ -1,6 +1,7 @@
 """Who picks the teachers: everyone in turn, or ROSY."""
 
 import statistics
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -9,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support.devices import Device
-from rdfml_ext._support.errors import InputError, check_count
+from rdfml_ext._support.errors import InputError, check_choice, check_count
 from rdfml_ext.evaluation import audit
 from rdfml_ext.pool import ModelPool
 
 # A teacher ten points better is picked 1.6 times as often: a preference that keeps the variety.
-_WEIGHT_A_POINT = 0.05
+_WEIGHT_PER_POINT = 0.05
 
 
 class Selector(ABC):
@@ -117,7 +118,7 @@ class Rosy(Selector):
         selector.vetted = True
         for verdict in verdicts:
             selector.trusted[verdict.index] = verdict.trusted
-            selector.weights.data[verdict.index] = _WEIGHT_A_POINT * (
+            selector.weights.data[verdict.index] = _WEIGHT_PER_POINT * (
                 verdict.score - statistics.mean(scores)
             )
         return selector
@@ -159,3 +160,23 @@ class Rosy(Selector):
 
     def _log_probabilities(self) -> Tensor:
         return self.weights.masked_fill(~self.trusted, -torch.inf).log_softmax(0)
+
+
+def make_selector(
+    select: Selector | str, pool: ModelPool, val: Any, screening: bool, device: Device | None
+) -> Selector:
+    """`select` itself, checked; or the selector that it names, "uniform" or "rosy"."""
+    if isinstance(select, str):
+        check_choice("selector", select, ("uniform", "rosy"))
+    if val is None and (select == "rosy" or getattr(select, "learns", False)):
+        raise InputError("ROSY needs validation data: --select rosy needs --data")
+    if select == "rosy":
+        return Rosy.screened(pool, val, device=device) if screening else Rosy(len(pool))
+    if not screening:
+        warnings.warn("--no-screening does nothing without --select rosy", stacklevel=2)
+    selector = Uniform(len(pool)) if isinstance(select, str) else select
+    if len(selector) != len(pool):
+        raise InputError(
+            f"the selector is for {len(selector)} teachers, but the pool has {len(pool)}"
+        )
+    return selector

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from rdfml_ext.nn.preprocess import resize
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,15 @@ def shift_and_flip(images: Tensor, rng: torch.Generator, flip: bool = True) -> T
     size = images.shape[-1]
     jitter = Jitter.draw(images.shape[:-3], size, rng, reach=size // 8, flip=flip)
     return jitter.to(images.device)(images)
+
+
+def zoom(images: Tensor, size: int, rng: torch.Generator) -> Tensor:
+    """From each of (N, C, H, H) images, a square of 60 to 100% of its side, at `size` pixels."""
+    scale = 0.6 + 0.4 * torch.rand(len(images), 1, 1, generator=rng)
+    shift = (1 - scale) * (2 * torch.rand(len(images), 2, 1, generator=rng) - 1)
+    grid = F.affine_grid(torch.cat([scale * torch.eye(2), shift], 2), list(images.shape), False)
+    zoomed = F.grid_sample(images, grid.to(images), padding_mode="border", align_corners=False)
+    return resize(zoomed, size).clamp(0, 1)
 
 
 def fade_colours(images: Tensor, most: float, rng: torch.Generator) -> Tensor:

@@ -1,18 +1,32 @@
-"""The two standard few-shot backbones. Both take normalised images."""
+"""The two standard few-shot backbones, and the registry of all. They take normalised images."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rdfml_ext._support.errors import check_count
+from rdfml_ext._support.registry import Registry, register
 from rdfml_ext.nn.block import ConvBlock
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 
 MAX_WIDTH = 1024
 MAX_CLASSES = 100_000
+
+
+class Backbone(nn.Module):
+    """A network that settings and `pool.json` can name, once it is decorated with `register`.
+
+    A subclass is called as `cls(width, input_size=size)`, and maps normalised images to features.
+    To serve as a teacher too, it also takes `num_classes`, and then gives that many logits.
+    """
+
+    name: ClassVar[str]
+
+
+BACKBONES: Registry[Backbone] = Registry("backbone", Backbone)
 
 
 def _classifier(features: int, num_classes: int | None) -> nn.Module:
@@ -22,13 +36,16 @@ def _classifier(features: int, num_classes: int | None) -> nn.Module:
     return nn.Linear(features, num_classes)
 
 
-class Conv4(nn.Module):
+@register
+class Conv4(Backbone):
     """Four blocks of 3x3 convolution, BatchNorm, ReLU and 2x2 max-pooling, flattened.
 
     Args:
         width: The channels of every block, or of each of the four.
         num_classes: The size of a linear classifier on top; None gives the features.
     """
+
+    name = "conv4"
 
     def __init__(
         self,
@@ -48,8 +65,8 @@ class Conv4(nn.Module):
         self.width = tuple(widths)
         self.features = nn.Sequential(
             *(
-                ConvBlock(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after))
-                for before, after in itertools.pairwise([in_channels, *widths])
+                ConvBlock(nn.Conv2d(*channels, 3, padding=1), nn.BatchNorm2d(channels[1]))
+                for channels in itertools.pairwise([in_channels, *widths])
             )
         )
         self.classifier = _classifier(widths[-1] * (input_size // 16) ** 2, num_classes)
@@ -59,29 +76,32 @@ class Conv4(nn.Module):
 
 
 class _Residual(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
 
         def normalised(channels: int, size: int) -> list[nn.Module]:
-            conv = nn.Conv2d(channels, after, size, padding=size // 2, bias=False)
-            return [conv, nn.BatchNorm2d(after)]
+            conv = nn.Conv2d(channels, out_channels, size, padding=size // 2, bias=False)
+            return [conv, nn.BatchNorm2d(out_channels)]
 
         self.main = nn.Sequential(
-            *normalised(before, 3),
+            *normalised(in_channels, 3),
             nn.LeakyReLU(0.1, inplace=True),
-            *normalised(after, 3),
+            *normalised(out_channels, 3),
             nn.LeakyReLU(0.1, inplace=True),
-            *normalised(after, 3),
+            *normalised(out_channels, 3),
         )
-        self.shortcut = nn.Sequential(*normalised(before, 1))
+        self.shortcut = nn.Sequential(*normalised(in_channels, 1))
 
     def forward(self, x: Tensor) -> Tensor:
         # The activation is increasing, so it can follow the pooling, on a quarter of the values.
         return F.leaky_relu(F.max_pool2d(self.main(x) + self.shortcut(x), 2), 0.1)
 
 
-class ResNet12(nn.Module):
+@register
+class ResNet12(Backbone):
     """Four residual blocks of 1, 2.5, 5 and 10 times `width` channels, averaged over space."""
+
+    name = "resnet12"
 
     def __init__(
         self,
@@ -102,6 +122,3 @@ class ResNet12(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.features(x).mean((2, 3)))
-
-
-BACKBONES: dict[str, type[Conv4] | type[ResNet12]] = {"conv4": Conv4, "resnet12": ResNet12}

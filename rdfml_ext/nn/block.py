@@ -18,11 +18,13 @@ StatsHook = Callable[[nn.BatchNorm2d, Tensor], None]
 
 
 def _has_hooks(module: nn.Module) -> bool:
+    """Its own hooks, or those that `register_module_forward_hook` and its kin set for all."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+        or nn.modules.module._has_any_global_hook()
     )
 
 

@@ -2,34 +2,56 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
+from msgspec import Meta
 from torch import Tensor, nn
 
-from rdfml_ext._support.devices import device_of, eval_mode
-from rdfml_ext._support.errors import InputError, check_choice, check_count
+from rdfml_ext._support.devices import copy_of, device_of, eval_mode
+from rdfml_ext._support.errors import InputError, check_choice, first_line
+from rdfml_ext._support.seeds import seeded
+from rdfml_ext._support.settings import Finite, Positive, Settings, Size, override, to_json
+from rdfml_ext._support.storage import check_finite
 from rdfml_ext.nn.backbones import BACKBONES
-from rdfml_ext.nn.preprocess import Preprocess
+from rdfml_ext.nn.frozen_backbone import FrozenBackbone
+from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, Preprocess
 
-CUSTOM = "custom"
+CUSTOM, FROZEN = "custom", "frozen"
 _CENTRE_MOMENTUM = 0.05
 
 
 @dataclass(frozen=True)
-class EncoderSpec:
-    """All that is needed to rebuild an encoder around its weights."""
+class EncoderSpec(Settings):
+    """All that is needed to rebuild an encoder around its weights.
 
-    arch: str = "conv4"  # or "resnet12", or "custom" for a user's own backbone
-    width: int | tuple[int, ...] = 32
-    input_size: int = 32
-    projection: int | None = None  # the size of a linear head
-    normalize: bool = False  # to unit length
-    branches: int = 1  # backbones whose features are concatenated
-    mean: tuple[float, ...] = (0.5,)
-    std: tuple[float, ...] = (0.25,)
-    centre: bool = False  # outside training, subtract the mean training embedding first
+    Attributes:
+        arch: The backbone: "conv4", "resnet12" or another registered name.
+        width: Its channels: one number, or one for each block.
+        input_size: The side that images are resized to.
+        projection: The size of a linear layer on top of the backbone, if there is one.
+        normalize: Whether embeddings are scaled to unit length.
+        branches: How many copies of the backbone have their features concatenated.
+        mean, std: What images are normalised by: one number, or one for each colour.
+        centre: Whether the mean training embedding is subtracted, outside training.
+    """
+
+    arch: str = "conv4"
+    width: Size | Annotated[tuple[Size, ...], Meta(min_length=1)] = 32
+    input_size: Annotated[int, Meta(ge=1, le=MAX_IMAGE_SIZE)] = 32
+    projection: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    normalize: bool = False
+    branches: Literal[1, 2] = 1
+    mean: Finite | tuple[Finite, ...] = (0.5,)
+    std: Positive | tuple[Positive, ...] = (0.25,)
+    centre: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Preprocess(self.input_size, self.mean, self.std)
+        if self.arch not in (CUSTOM, FROZEN) and self.arch not in BACKBONES:
+            check_choice("arch", self.arch, list(BACKBONES))
 
 
 class _Branches(nn.ModuleList):
@@ -59,30 +81,32 @@ class Encoder(nn.Module):
     Attributes:
         input_size: The side that images are resized to.
         learner: The name and settings of the few-shot learner that it was trained for.
+        calibration: Pairs of a number of shots and the margin between logits that gave honest
+            probabilities with so many, on the validation classes. Empty if there were none.
     """
 
     def __init__(self, spec: EncoderSpec, backbone: nn.Module | None = None) -> None:
         super().__init__()
-        check_count("branches", spec.branches, 1, 2)
         self.spec, self.input_size = spec, spec.input_size
         self.learner: dict[str, Any] = {"name": "protonet"}
+        self.calibration: list[tuple[int, float]] = []
         self.preprocess = Preprocess(spec.input_size, spec.mean, spec.std)
         if backbone is None:
-            if spec.arch == CUSTOM:
+            if spec.arch in (CUSTOM, FROZEN):
                 raise InputError("this encoder has its own backbone class: pass one as student=")
-            check_choice("arch", spec.arch, BACKBONES)
-            backbone = BACKBONES[spec.arch](spec.width, input_size=spec.input_size)  # type: ignore[arg-type]
+            backbone = BACKBONES[spec.arch](spec.width, input_size=spec.input_size)
         self.backbone = backbone
         if spec.branches == 2:
             self.backbone = _Branches([backbone, copy.deepcopy(backbone)])
+        device = device_of(backbone)
         with torch.no_grad(), eval_mode(self.backbone):
-            probe = torch.zeros(1, 3, spec.input_size, spec.input_size, device=device_of(backbone))
+            probe = torch.zeros(1, 3, spec.input_size, spec.input_size, device=device)
             self.dim = self.backbone(probe).numel()
         self.head: nn.Module = nn.Identity()
         if spec.projection is not None:
-            check_count("projection", spec.projection, 1, 4096)
             self.head, self.dim = nn.Linear(self.dim, spec.projection), spec.projection
         self.centre = _Centre(self.dim) if spec.centre else nn.Identity()
+        self.to(device)
 
     def project(self, images: Tensor) -> Tensor:
         """The embedding before it is scaled to unit length."""
@@ -91,3 +115,43 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         embeddings = self.project(images)
         return F.normalize(embeddings, dim=1) if self.spec.normalize else embeddings
+
+
+def input_size(encoder: nn.Module) -> int | None:
+    return encoder.input_size if isinstance(encoder, Encoder) else None
+
+
+def describe_encoder(encoder: Encoder) -> dict[str, Any]:
+    """All of an encoder but its weights, as JSON."""
+    frozen = isinstance(encoder.backbone, FrozenBackbone)
+    return {
+        "encoder": to_json(encoder.spec),
+        "learner": encoder.learner,
+        "calibration": encoder.calibration,
+        **({"members": encoder.backbone.layout()} if frozen else {}),  # type: ignore[operator]
+    }
+
+
+def rebuild_encoder(
+    description: dict[str, Any], weights: Any, student: nn.Module | None
+) -> Encoder:
+    """The inverse of `describe_encoder`, on the CPU and in eval mode. Its input is untrusted."""
+    check_finite(weights)
+    try:
+        spec = override(EncoderSpec(), description["encoder"])
+        with seeded("load"), torch.inference_mode(False):
+            backbone = None if student is None else copy_of(student).cpu()
+            if spec.arch == FROZEN:
+                backbone = FrozenBackbone.from_layout(description["members"])
+                own = {k.removeprefix("backbone."): v for k, v in weights.items()}
+                backbone.load_state_dict(own)  # Before the encoder runs it: some are indices.
+            encoder = Encoder(spec, backbone)
+            encoder.load_state_dict(weights)
+        encoder.learner = dict(description["learner"])
+        encoder.calibration = [(int(k), float(f)) for k, f in description.get("calibration", [])]
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"does not fit the encoder: {first_line(ValueError(cause))}") from error
+    return encoder.eval()

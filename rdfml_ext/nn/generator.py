@@ -10,9 +10,9 @@ from rdfml_ext.ops.leaky_norm import leaky_norm
 class UpsampleConv(nn.Module):
     """Nearest upsampling by two, then a 3x3 convolution without bias."""
 
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(after, before, 3, 3).normal_(0, 0.02))
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels, 3, 3).normal_(0, 0.02))
 
     def forward(self, x: Tensor) -> Tensor:
         return conv3x3(x, self.weight, None, upsample=True)

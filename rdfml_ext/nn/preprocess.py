@@ -33,8 +33,12 @@ def check_pixel_range(images: Tensor, name: str = "images") -> None:
         raise InputError(f"{name} must lie in [0, 1], but span [{low:.3g}, {high:.3g}]: {hint}")
 
 
-def resize(images: Tensor, size: int) -> Tensor:
-    """The central square of each image, at `size` pixels a side."""
+def resize(images: Tensor, size: int, enlarge: str = "bilinear") -> Tensor:
+    """The central square of each image, at `size` pixels a side.
+
+    Args:
+        enlarge: The interpolation for images that are smaller. Others are averaged bilinearly.
+    """
     height, width = images.shape[-2:]
     side = min(height, width)
     if height != width:
@@ -43,7 +47,9 @@ def resize(images: Tensor, size: int) -> Tensor:
     if side == size:
         return images
     wide = images.to(torch.promote_types(images.dtype, torch.float32))
-    return F.interpolate(wide, (size, size), mode="bilinear", antialias=side > size)
+    if side < size:
+        return F.interpolate(wide, (size, size), mode=enlarge)
+    return F.interpolate(wide, (size, size), mode="bilinear", antialias=True)
 
 
 def _channel_values(name: str, values: float | Sequence[float] | Tensor) -> Tensor:
@@ -57,7 +63,7 @@ def _channel_values(name: str, values: float | Sequence[float] | Tensor) -> Tens
 
 
 class Preprocess(nn.Module):
-    """Resizes, converts between grey and colour, and normalises."""
+    """Resizes, converts between grey and colour, and normalises. `bgr` reverses the colours."""
 
     mean: Tensor
     std: Tensor
@@ -68,20 +74,24 @@ class Preprocess(nn.Module):
         mean: float | Sequence[float] | Tensor,
         std: float | Sequence[float] | Tensor,
         channels: int = 3,
+        bgr: bool = False,
     ) -> None:
         super().__init__()
         check_count("input_size", size, 1, MAX_IMAGE_SIZE)
-        self.size, self.channels = size, channels
+        self.size, self.channels, self.bgr = size, channels, bgr
         self.register_buffer("mean", _channel_values("mean", mean), persistent=False)
         self.register_buffer("std", _channel_values("std", std), persistent=False)
         if (self.std <= 0).any():
             raise InputError(f"std must be positive, not {std!r}")
 
     def forward(self, images: Tensor) -> Tensor:
-        images = resize(images, self.size)
+        return self.normalise(resize(images, self.size))
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """All but the resizing."""
         if self.channels == 1 and images.shape[1] == 3:
             red, green, blue = images.split(1, 1)
             images = _LUMA[0] * red + _LUMA[1] * green + _LUMA[2] * blue
         elif self.channels == 3:
             images = images.expand(-1, 3, -1, -1)
-        return (images - self.mean) / self.std
+        return ((images.flip(1) if self.bgr else images) - self.mean) / self.std

@@ -87,8 +87,13 @@ def use_backend(name: Literal["auto", "native", "reference"]) -> Iterator[None]:
 
 
 def runs_natively(tensor: Tensor) -> bool:
-    """`torch.func` transforms and forward-mode AD go to the reference, which supports them all."""
+    """`torch.func` transforms and forward-mode AD go to the reference, which supports them all.
+
+    So do exporters, whose files must run where this library is not installed.
+    """
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return False
     return (
         _is_native("cpu")
@@ -114,4 +119,7 @@ def retain_freed_memory() -> None:
 
 
 if os.environ.get("RDFML_ISA") and extension is not None:
-    set_instruction_set(os.environ["RDFML_ISA"])
+    try:
+        set_instruction_set(os.environ["RDFML_ISA"])
+    except ValueError as error:
+        warnings.warn(f"RDFML_ISA is ignored: {error}", stacklevel=1)

@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 kernels = torch.ops.rdfml
 
 
-def shapes_of(name: str) -> Callable[[F], F]:
+def register_fake(name: str) -> Callable[[F], F]:
     """Register the decorated function as the kernel's fake: its outputs' metadata, no values."""
 
     def register(function: F) -> F:

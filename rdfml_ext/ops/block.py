@@ -8,7 +8,7 @@ from torch import Tensor
 from rdfml_ext.ops import reference
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import acc_dtype
-from rdfml_ext.ops._native import channels_last_empty, kernels, reference_gradients, shapes_of
+from rdfml_ext.ops._native import channels_last_empty, kernels, reference_gradients, register_fake
 
 
 def bn_relu_pool(
@@ -96,7 +96,7 @@ class _Block(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, None, None, None, None
 
 
-@shapes_of("block")
+@register_fake("block")
 def _forward_shapes(x: Tensor, affine: Tensor, with_stats: bool) -> tuple[Tensor, ...]:
     n, c, h, w = x.shape
     return (
@@ -106,11 +106,11 @@ def _forward_shapes(x: Tensor, affine: Tensor, with_stats: bool) -> tuple[Tensor
     )
 
 
-@shapes_of("block_reduce")
+@register_fake("block_reduce")
 def _reduce_shapes(grad_y: Tensor, winner: Tensor, x: Tensor, centre: Tensor) -> Tensor:
     return x.new_empty((2, x.shape[1]), dtype=torch.float64)
 
 
-@shapes_of("block_backward")
+@register_fake("block_backward")
 def _backward_shapes(grad_y: Tensor, winner: Tensor, affine: Tensor, x: Tensor, *_: Any) -> Tensor:
     return channels_last_empty(x, *x.shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 from rdfml_ext.ops import _checks, reference
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import acc_dtype
-from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, shapes_of
+from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, register_fake
 
 
 def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,16 +83,16 @@ class _StatLoss(torch.autograd.Function):
         )
 
 
-@shapes_of("moments")
+@register_fake("moments")
 def _moments_shapes(x: Tensor) -> Tensor:
     return x.new_empty((2, x.shape[1]), dtype=torch.float64)
 
 
-@shapes_of("bn_stat_loss")
+@register_fake("bn_stat_loss")
 def _loss_shapes(x: Tensor, running_mean: Tensor, running_var: Tensor) -> tuple[Tensor, ...]:
     return x.new_empty((), dtype=acc_dtype(x)), _moments_shapes(x), _moments_shapes(x)
 
 
-@shapes_of("moments_backward")
+@register_fake("moments_backward")
 def _backward_shapes(x: Tensor, *_: Any) -> Tensor:
     return dense_empty(x)

@@ -17,21 +17,23 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = Fal
         return reference.conv3x3(x, weight, bias, upsample)
     autocast = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
     dtype = torch.get_autocast_dtype("cpu") if autocast else x.dtype
-    after, before = weight.shape[:2]
-    if (autocast or weight.dtype == dtype) and x.shape[1] == before:  # Or torch names the mistake.
-        if not upsample and (after <= THIN or (before <= THIN and x.requires_grad)):
+    out_channels, in_channels = weight.shape[:2]
+    if (autocast or weight.dtype == dtype) and x.shape[
+        1
+    ] == in_channels:  # Or torch names the mistake.
+        if not upsample and (out_channels <= THIN or (in_channels <= THIN and x.requires_grad)):
             return thin_conv(
                 x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
             )
-        if _winograd_pays(before, after, min(x.shape[2:]), dtype):
+        if _winograd_pays(in_channels, out_channels, min(x.shape[2:]), dtype):
             return winograd_conv(x.to(dtype), weight, bias, upsample)
     return reference.conv3x3(x, weight, bias, upsample)
 
 
-def _winograd_pays(before: int, after: int, side: int, dtype: torch.dtype) -> bool:
+def _winograd_pays(in_channels: int, out_channels: int, side: int, dtype: torch.dtype) -> bool:
     """The batch size has no say, so that an image's result does not depend on its batch."""
     assert extension is not None
-    if before % 32 or after % 32 or max(before, after) > 128 or side < 4:
+    if in_channels % 32 or out_channels % 32 or max(in_channels, out_channels) > 128 or side < 4:
         return False
     if extension.current_isa() == extension.Isa.baseline:
         return False

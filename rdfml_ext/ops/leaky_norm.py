@@ -9,7 +9,7 @@ from torch import Tensor
 from rdfml_ext.ops import reference
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import acc_dtype
-from rdfml_ext.ops._native import channels_last_empty, kernels, reference_gradients, shapes_of
+from rdfml_ext.ops._native import channels_last_empty, kernels, reference_gradients, register_fake
 
 
 def leaky_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, leak: float) -> Tensor:
@@ -42,11 +42,11 @@ class _LeakyNorm(torch.autograd.Function):
         return grad_x, sums[0].to(weight.dtype), sums[1].to(bias.dtype), None, None
 
 
-@shapes_of("leaky_norm")
+@register_fake("leaky_norm")
 def _shapes(x: Tensor, table: Tensor, leak: float) -> Tensor:
     return channels_last_empty(x, *x.shape)
 
 
-@shapes_of("leaky_norm_backward")
+@register_fake("leaky_norm_backward")
 def _backward_shapes(grad: Tensor, x: Tensor, table: Tensor, leak: float) -> tuple[Tensor, Tensor]:
     return channels_last_empty(x, *x.shape), x.new_empty((2, x.shape[1]), dtype=torch.float64)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rdfml_ext.ops import _checks, reference
 from rdfml_ext.ops._backend import runs_natively
-from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, shapes_of
+from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, register_fake
 
 
 def pgd_step(
@@ -73,11 +73,11 @@ class _Step(torch.autograd.Function):
         return *reference_gradients(function, tuple(ctx.saved_tensors), incoming), *[None] * 5
 
 
-@shapes_of("pgd_step")
+@register_fake("pgd_step")
 def _step_shapes(adv: Tensor, *_: Any) -> Tensor:
     return dense_empty(adv)
 
 
-@shapes_of("pgd_step_into")
+@register_fake("pgd_step_into")
 def _step_into_shapes(*_: Any) -> None:
     return None

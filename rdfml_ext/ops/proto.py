@@ -8,7 +8,7 @@ from torch import Tensor
 from rdfml_ext.ops import _checks, reference
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import METRICS, acc_dtype
-from rdfml_ext.ops._native import kernels, reference_gradients, shapes_of
+from rdfml_ext.ops._native import kernels, reference_gradients, register_fake
 
 
 def proto_logits(
@@ -88,7 +88,7 @@ class _Proto(torch.autograd.Function):
         return grad_support, None, grad_query, None, None, None
 
 
-@shapes_of("proto")
+@register_fake("proto")
 def _forward_shapes(
     support: Tensor, labels: Tensor, query: Tensor, n_way: int, metric: int, check_labels: bool
 ) -> tuple[Tensor, ...]:
@@ -98,6 +98,6 @@ def _forward_shapes(
     return tuple(query.new_empty(shape, dtype=acc_dtype(query)) for shape in shapes)
 
 
-@shapes_of("proto_backward")
+@register_fake("proto_backward")
 def _backward_shapes(grad: Tensor, labels: Tensor, query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return query.new_empty((*labels.shape, query.shape[2])), query.new_empty(query.shape)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from rdfml_ext.ops._native import channels_last_empty, kernels, shapes_of
+from rdfml_ext.ops._native import channels_last_empty, kernels, register_fake
 
 THIN = 3
 
@@ -50,6 +50,6 @@ class _Conv(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias
 
 
-@shapes_of("thin_conv")
+@register_fake("thin_conv")
 def _shapes(x: Tensor, weight: Tensor) -> Tensor:
     return channels_last_empty(x, x.shape[0], weight.shape[0], *x.shape[2:])

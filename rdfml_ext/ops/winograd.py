@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rdfml_ext.ops import reference
-from rdfml_ext.ops._native import channels_last_empty, kernels, reference_gradients, shapes_of
+from rdfml_ext.ops._native import channels_last_empty, kernels, reference_gradients, register_fake
 
 _PLAIN, _UP, _DOWN = range(3)
 
@@ -57,12 +57,12 @@ class _Conv(torch.autograd.Function):
         return grad_x, grad_weight, grad.sum((0, 2, 3)) if for_bias else None, None
 
 
-@shapes_of("winograd")
+@register_fake("winograd")
 def _shapes(x: Tensor, filters: Tensor, bias: Tensor | None, resample: int) -> Tensor:
     sides = ((side, 2 * side, side // 2)[resample] for side in x.shape[2:])
     return channels_last_empty(x, x.shape[0], filters.shape[3], *sides)
 
 
-@shapes_of("winograd_weight_grad")
+@register_fake("winograd_weight_grad")
 def _weight_grad_shapes(x: Tensor, grad_y: Tensor, resample: int) -> Tensor:
     return x.new_empty((3, 3, x.shape[1], grad_y.shape[1]), dtype=torch.float32)

@@ -1,100 +1,131 @@
 """Reading untrusted weight files. Nothing in one is ever executed."""
 
-import argparse
+import collections
 import pickle
+import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, first_line
 
-SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", ".ckpt.tar")
 MAX_CHECKPOINT_BYTES = 8 << 30
-_CONTAINERS = ("state_dict", "model", "model_state_dict", "net")
-_WRAPPERS = ("module", "_orig_mod")
+_MAX_DEPTH, _MAX_ENTRIES = 8, 1_000_000
+
+# What training tools store beside the weights. None of it is imported or called: a stand-in that
+# does nothing takes each one's place. A file that names anything else is refused.
+_RECORDS = re.compile(
+    r"numpy\.(dtype|ndarray|dtypes\.\w+|_?core\.multiarray\.(scalar|_reconstruct))"
+    r"|pathlib(\._local)?\.\w*Path|datetime\.\w+|decimal\.Decimal|uuid\.UUID|typing\.Any"
+    r"|argparse\.Namespace|types\.SimpleNamespace|collections\.deque"
+    r"|builtins\.(bool|dict|float|frozenset|int|list|object|range|slice|str|tuple)"
+    r"|(omegaconf|transformers|accelerate)(\.\w+)*\.[A-Z]\w*"
+)
+_DICTIONARIES = re.compile(
+    r"collections\.defaultdict|easydict\.EasyDict|yacs\.config\.CfgNode|[\w.]+\.AttributeDict"
+)
+# Files from before torch 1.6 cannot be asked which names they use.
+_IN_OLD_FILES = (
+    "argparse.Namespace",
+    "numpy.core.multiarray._reconstruct",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray._reconstruct",
+    "numpy._core.multiarray.scalar",
+    "numpy.dtype",
+    "numpy.ndarray",
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
+)
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """A file's `state_dict` on the CPU, out of any training checkpoint or wrapper around it."""
+class NoWeightsError(InputError):
+    """The file is sound, and holds something else, such as an optimiser's state."""
+
+
+class _Ignored:
+    def __init__(self, *_: Any) -> None: ...
+    def __new__(cls, *_: Any) -> "_Ignored":
+        return super().__new__(cls)
+
+    def __setstate__(self, _: Any) -> None: ...
+
+
+class _PlainDictionary:
+    def __new__(cls, *_: Any) -> Any:
+        return collections.OrderedDict()
+
+
+def is_checkpoint(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES) and not path.is_dir()
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Every tensor in a file's nested dictionaries, on the CPU and under a dotted key."""
     try:
         content = _read(path)
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        objects = f"Python objects ({named[1]})" if named else "Python objects"
         raise InputError(
-            "is damaged, or holds Python objects that could run code, and was not opened; "
+            f"is damaged, or holds {objects} that could run code, and was not opened; "
             "save model.state_dict() instead"
         ) from None
+    except InputError:
+        raise
     except Exception as error:  # A damaged file can make a parser raise anything.
         raise InputError(f"cannot be read as a checkpoint: {first_line(error)}") from None
-    for _ in range(2):
-        if isinstance(content, Mapping):
-            inner = (content[key] for key in _CONTAINERS if isinstance(content.get(key), Mapping))
-            content = next(inner, content)
-    if (
-        not isinstance(content, Mapping)
-        or not content
-        or not all(
-            isinstance(key, str) and isinstance(value, Tensor) for key, value in content.items()
-        )
-    ):
-        raise InputError(f"holds no state_dict, at the top or under {', '.join(_CONTAINERS)}")
-    return dict(content)
+    tensors = dict(_leaves(content))
+    if not any(tensor.is_floating_point() and tensor.dim() for tensor in tensors.values()):
+        raise NoWeightsError("holds no state_dict")
+    return tensors
+
+
+def _leaves(content: Any) -> Iterator[tuple[str, Tensor]]:
+    # A pickle can hold one dictionary many times over, or inside itself.
+    pending, visited = collections.deque([((), content)]), 0
+    while pending:
+        path, value = pending.popleft()
+        if isinstance(value, Tensor) and path:
+            yield ".".join(path), value
+        elif isinstance(value, Mapping | list | tuple) and len(path) < _MAX_DEPTH:
+            if isinstance(value, Mapping) and "param_groups" in value:  # An optimiser's state.
+                continue
+            items: Any = value.items() if isinstance(value, Mapping) else enumerate(value)
+            inner: Any = [
+                ((*path, str(key)), item)
+                for key, item in items
+                if isinstance(item, Mapping)
+                or (isinstance(item, Tensor | list | tuple) and isinstance(key, str))
+            ]
+            pending.extend(inner)
+            if (visited := visited + len(inner)) > _MAX_ENTRIES:
+                raise InputError(f"holds more than the limit of {_MAX_ENTRIES:,} entries")
 
 
 def _read(path: Path) -> Any:
-    size = path.stat().st_size
+    size, names = path.stat().st_size, list(_IN_OLD_FILES)
     is_safetensors = path.suffix.lower() == ".safetensors"
-    if not is_safetensors and zipfile.is_zipfile(path):
+    is_zip = not is_safetensors and zipfile.is_zipfile(path)
+    if is_zip:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                raise InputError("is TorchScript, which is code; save model.state_dict() instead")
     if size > MAX_CHECKPOINT_BYTES:
         raise InputError(f"over the limit of {MAX_CHECKPOINT_BYTES >> 30} GB")
     if is_safetensors:
         return safetensors.torch.load_file(path)
-    with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+    if is_zip:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    stand_ins: list[Any] = [(_Ignored, name) for name in names if _RECORDS.fullmatch(name)]
+    stand_ins += [(_PlainDictionary, name) for name in names if _DICTIONARIES.fullmatch(name)]
+    with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _unwrapped(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
-
-
-def match_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`weights` under the model's own keys, after checking that they are all there and fit."""
-    given = {_unwrapped(key): tensor for key, tensor in weights.items()}
-    expected = model.state_dict(keep_vars=True)
-    # safetensors stores tied weights under one of their names.
-    shared = {
-        id(own): given[_unwrapped(key)] for key, own in expected.items() if _unwrapped(key) in given
-    }
-    matched = {}
-    for key, own in expected.items():
-        tensor = given.pop(_unwrapped(key), shared.get(id(own)))
-        if tensor is None and key.endswith("num_batches_tracked"):
-            tensor = torch.tensor(0)
-        if tensor is None:
-            raise InputError(f"has no weight {key!r}, which {type(model).__name__} needs")
-        if tensor.shape != own.shape:
-            raise InputError(
-                f"{key!r} has shape {tuple(tensor.shape)}, "
-                f"but {type(model).__name__} needs {tuple(own.shape)}"
-            )
-        if (
-            tensor.layout != torch.strided
-            or tensor.is_meta
-            or tensor.is_quantized
-            or tensor.is_complex()
-        ):
-            raise InputError(f"{key!r} is not a dense tensor of real numbers")
-        matched[key] = tensor
-    if given:
-        raise InputError(
-            f"has a weight {next(iter(given))!r}, for which {type(model).__name__} has no place"
-        )
-    return matched

@@ -1,12 +1,14 @@
 """`pool.json`: how to build and feed the checkpoints of a folder. It is untrusted."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rdfml_ext._support.errors import InputError, check_keys
 from rdfml_ext._support.files import canonical, read_json_object, visible_entries
-from rdfml_ext.pool.checkpoints import SUFFIXES
+from rdfml_ext.pool.checkpoints import SUFFIXES, is_checkpoint
+from rdfml_ext.pool.hugging_face import is_saved_model
 from rdfml_ext.pool.teacher import Teacher
 
 FILE_NAME = "pool.json"
@@ -18,6 +20,7 @@ _TYPES: dict[str, Any] = {
     "mean": list | float | int,
     "std": list | float | int,
     "features": str | None,
+    "bgr": bool,
 }
 
 
@@ -63,7 +66,13 @@ def teachers_in(folder: Path, overrides: Mapping[str, Any]) -> list[Teacher]:
     path = folder / FILE_NAME
     check_keys("pool setting", overrides, _TYPES)
     defaults, models = _read(path)
-    files = {canonical(p.name): p for p in visible_entries(folder) if p.suffix.lower() in SUFFIXES}
+    if not models and "arch" not in {**defaults, **overrides} and is_saved_model(folder):
+        if overrides.keys() - {"features"}:
+            warnings.warn(
+                f"{folder} has its own config, so the pool's settings are ignored", stacklevel=2
+            )
+        return [Teacher.from_name(f"hf:{folder}", features=overrides.get("features"))]
+    files = {canonical(p.name): p for p in visible_entries(folder) if is_checkpoint(p)}
     if not files:
         raise InputError(f"{folder} holds no checkpoints ({', '.join(SUFFIXES)})")
     check_keys(f"{path} models", models, files)

@@ -13,6 +13,7 @@ from rdfml_ext._support.errors import InputError, check_range
 from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator
+from rdfml_ext.pool.checkpoints import NoWeightsError
 from rdfml_ext.pool.frozen import FrozenTeacher
 from rdfml_ext.pool.manifest import teachers_in
 from rdfml_ext.pool.teacher import Teacher
@@ -49,16 +50,24 @@ class ModelPool:
         found = [
             teacher for f in folders for teacher in teachers_in(Path(f).expanduser(), settings)
         ]
-        readable = []
+        readable, others = [], []
         for teacher in progress_bar(found, "checking models"):
             try:
                 teacher.load()
+            except NoWeightsError:
+                others.append(teacher.name)
             except InputError as error:
                 if not skip_unreadable:
                     raise
                 warnings.warn(f"skipped {error}", stacklevel=2)
             else:
                 readable.append(teacher)
+        if others and not readable:
+            raise InputError(f"{others[0]}: holds no state_dict")
+        if others:
+            warnings.warn(
+                f"left out files that hold no weights: {', '.join(others):.300}", stacklevel=2
+            )
         return cls(readable)
 
     def __len__(self) -> int:
@@ -92,6 +101,17 @@ class ModelPool:
         """Enough to tell whether a resumed run was given the same models, wherever they now lie."""
         checksums = " ".join(str(teacher.facts.checksum) for teacher in self)
         return {"models": len(self), "checksum": zlib.crc32(checksums.encode())}
+
+
+def require_logits(teachers: Iterable[Teacher], purpose: str) -> None:
+    for teacher in teachers:
+        if (classes := teacher.facts.num_classes) < 2:
+            fault = "gives one logit" if classes else "has no classification head"
+            raise InputError(
+                f"{purpose} needs logits for two or more classes, but {teacher.name} {fault}; "
+                "frozen features and distillation can use it. (If its output is logits, "
+                "pass logits=True to Teacher.)"
+            )
 
 
 def mix_pools(benign: ModelPool, poison: ModelPool, rate: float, *, seed: int = 0) -> ModelPool:

@@ -1,7 +1,7 @@
 """Gathering what a page shows. The templates escape all text."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
@@ -10,6 +10,7 @@ import torch
 from rdfml_ext._support.devices import Device, device_of, resolve_device
 from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.settings import flatten
 from rdfml_ext.attacks import CW
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.images import sheet_png
@@ -31,14 +32,6 @@ _templates = jinja2.Environment(
 _templates.filters["inline"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
-def _flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flattened(item, f"{path}.{key}" if path else key)
-    else:
-        yield path, ", ".join(map(str, value)) if isinstance(value, list) else value
-
-
 def _adversarial_examples(encoder: Encoder, data: ImageSet) -> list[dict[str, Any]]:
     task = draw_episodes(data, 1, seed=0, **task_shape(data))
     support, query = (
@@ -46,7 +39,7 @@ def _adversarial_examples(encoder: Encoder, data: ImageSet) -> list[dict[str, An
         for part in (task.support, task.query)
     )
     classifier, labels = (
-        FewShotClassifier(encoder).fit(support, task.support_labels[0]),
+        FewShotClassifier(encoder, calibrate=False).fit(support, task.support_labels[0]),
         task.query_labels[0],
     )
     adversarial = CW()(classifier, query, labels).adversarial
@@ -94,9 +87,13 @@ def run_page(
         marked = {"LAST": validated[-1], "PEAK": peak}
     return _templates.get_template("run.html").render(
         title=f"{stored.folder.resolve().name}: {description['method']}",
-        settings=_flattened(description),
+        settings=[
+            (key, ", ".join(map(str, value)) if isinstance(value, list) else value)
+            for key, value in flatten(description)
+        ],
+        table=records[-1].get("table") if records else None,
         marked=marked,
-        accuracy=validated and plots.accuracy(validated, marked),
+        accuracy=len(records) > 1 and validated and plots.accuracy(validated, marked),
         losses=any(key.endswith("loss") for record in records for key in record)
         and plots.losses(records),
         weights=weighted and plots.teacher_weights(weighted),
@@ -113,6 +110,9 @@ def audit_page(
     recovery, target = Recovery(per_class=3), resolve_device(device)
     rows = []
     for verdict in progress_bar(verdicts, "recovering"):
+        if pool[verdict.index].facts.num_classes < 2:
+            rows.append((verdict, b""))
+            continue
         images = recovery(pool, [verdict.index], 32, seed, target)[0].images.flatten(0, 1)
         rows.append((verdict, sheet_png(images, len(images))))
     return _templates.get_template("audit.html").render(

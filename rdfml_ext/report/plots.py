@@ -1,6 +1,7 @@
 """A run's plots, as PNG files. No text of a user's goes into one."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
@@ -50,12 +51,8 @@ def accuracy(records: Sequence[Record], marked: Mapping[str, Record]) -> bytes:
 
 def losses(records: Sequence[Record]) -> bytes:
     axes = _axes("step", "loss of that step")
-    for key, label in (
-        ("loss", "encoder"),
-        ("similarity_loss", "similarity learner"),
-        ("concept_loss", "concept learner"),
-    ):
-        _curve(axes, records, key, label)
+    for key in dict.fromkeys(key for record in records for key in record if key.endswith("loss")):
+        _curve(axes, records, key, re.sub(r"[\W_]+", " ", key).strip())
     axes.legend(frameon=False)
     return _png(axes)
 

@@ -1,48 +1,61 @@
 """The loop that drives every method: validation, metrics, checkpoints and interruption."""
 
+import copy
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
-import torch
+from torch import Tensor
 
 from rdfml_ext._support import ranks
+from rdfml_ext._support.errors import DivergenceError, InputError
 from rdfml_ext._support.files import write_atomically
 from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.storage import load_state, save_state
 from rdfml_ext.data.images import sheet_png
+from rdfml_ext.nn.encoder import FROZEN, Encoder, describe_encoder
 from rdfml_ext.training.run import Record, Run, sole_writer
-from rdfml_ext.training.storage import save_state
 
-if TYPE_CHECKING:
-    from rdfml_ext.training.method import Method
+
+class Trainable(Protocol):
+    """What the loop needs of a method. `Method` says what each member does."""
+
+    name: ClassVar[str]
+    config: Any
+    encoder: Encoder
+    steps_done: int
+
+    @property
+    def total_steps(self) -> int: ...
+    def step(self) -> dict[str, float]: ...
+    def validate(self) -> dict[str, float]: ...
+    def calibrate(self) -> list[tuple[int, float]]: ...
+    def summary(self) -> dict[str, Any]: ...
+    def sample_images(self) -> Tensor | None: ...
+    def describe(self) -> dict[str, Any]: ...
+    def adopt(self, run: Run, stored: dict[str, Any]) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 @contextmanager
 def _stop_requests() -> Iterator[Callable[[], bool]]:
     """Turn the first Ctrl-C or SIGTERM into a request to stop. A second acts at once."""
-    asked = torch.zeros(1)
-    handled = (
-        [signal.SIGINT, signal.SIGTERM]
-        if threading.current_thread() is threading.main_thread()
-        else []
-    )
+    asked = threading.Event()
+    on_main = threading.current_thread() is threading.main_thread()
 
     def ask(*_: Any) -> None:
-        if asked:
+        if asked.is_set():
             raise KeyboardInterrupt
-        asked.fill_(1)
+        asked.set()
 
-    def anyone_asked() -> bool:
-        votes = asked.clone()
-        ranks.average([votes])
-        return bool(votes)
-
+    handled = [signal.SIGINT, signal.SIGTERM] if on_main else []
     previous = {number: signal.signal(number, ask) for number in handled}
     try:
-        yield anyone_asked
+        yield lambda: ranks.any_rank(asked.is_set())
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
@@ -52,7 +65,7 @@ class Loop:
     """Runs a method to its last step. Every rank runs it, and the first alone writes."""
 
     def __init__(
-        self, method: "Method", run: Run | None, callback: Callable[[Record], None] | None
+        self, method: Trainable, run: Run | None, callback: Callable[[Record], None] | None
     ) -> None:
         self.method, self.run, self.callback = method, run, callback
         self.writer = run if ranks.rank() == 0 else None
@@ -72,41 +85,76 @@ class Loop:
             saved_at = time.monotonic()
             for _ in bar:
                 metrics = method.step()
-                if method.steps_done % method.config.validate_every == 0 or method.finished:
+                finished = method.steps_done >= steps.stop
+                if finished or method.steps_done % method.config.validate_every == 0:
                     bar.set_postfix(self._validate(metrics), refresh=False)
                 if should_stop():
                     self._save()
                     raise KeyboardInterrupt
-                if time.monotonic() - saved_at >= save_every:
+                if not finished and time.monotonic() - saved_at >= save_every:
                     self._save()
                     saved_at = time.monotonic()
             self._save()
 
     def _open(self, run: Run, stack: ExitStack, resume: bool, overwrite: bool) -> None:
-        description = self.method.describe()
+        if resume and overwrite:
+            raise InputError("choose one of resume and overwrite")
 
-        def claim() -> Any:
+        def claim() -> dict[str, Any] | None:
             stack.enter_context(sole_writer(run.folder))
-            return run.prepare(description, resume, overwrite)
+            run.give_way()
+            if resume and run.manifest.exists():
+                return run.description()
+            run.check_free(overwrite)
+            return None
 
-        state = ranks.on_first_rank(claim)
-        if state is not None:
-            self.method.load_state_dict(state["method"])
-            self.records, self.best = state["records"], state["best"]
+        if (stored := ranks.on_first_rank(claim)) is not None:
+            self.method.adopt(run, stored)
+            self._restore(run)
+        self.description = self.method.describe()
+        if self.writer and stored is None and run.manifest.exists():
+            self.writer = run.successor()
+            self.writer.folder.mkdir()
+            stack.callback(run.give_way)
+        elif self.writer and stored is None:
+            run.write_description(self.description)
         if self.writer:
             self.writer.rewrite(self.records)
 
+    def _restore(self, run: Run) -> None:
+        def read() -> Any:
+            if run.checkpoint.exists():
+                return load_state(run.checkpoint)
+            if run.weights("last").exists() or run.weights("best").exists():
+                raise InputError(
+                    f"cannot resume {run.folder}: it has weights, but no {run.checkpoint.name} to "
+                    "go on from; use overwrite to train it again"
+                )
+            return None
+
+        if (state := ranks.on_first_rank(read)) is not None:
+            try:
+                self.method.load_state_dict(state["method"])
+                self.records, self.best = state["records"], state["best"]
+            except (LookupError, TypeError, RuntimeError) as error:
+                raise InputError(
+                    f"{run.checkpoint} does not fit this run: {error!r:.200}"
+                ) from error
+
     def _validate(self, metrics: dict[str, float]) -> dict[str, float]:
-        method = self.method
+        method, encoder = self.method, self.method.encoder
         scores = method.validate()
         record = {"step": method.steps_done, **metrics, **scores, **method.summary()}
         self.records.append(record)
-        if scores and (self.best is None or sum(scores.values()) > self.best["score"]):
-            weights = {key: tensor.clone() for key, tensor in method.encoder.state_dict().items()}
+        improved = scores and (self.best is None or sum(scores.values()) > self.best["score"])
+        if improved or method.steps_done >= method.total_steps:
+            encoder.calibration = method.calibrate()
+        if improved and encoder.spec.arch != FROZEN:
             self.best = {
                 "step": method.steps_done,
                 "score": sum(scores.values()),
-                "weights": weights,
+                "weights": copy.deepcopy(encoder.state_dict()),
+                "calibration": encoder.calibration,
             }
         if self.writer:
             self.writer.append(record)
@@ -116,14 +164,24 @@ class Loop:
 
     def _save(self) -> None:
         """The checkpoint holds everything, so the other files can always be written again."""
-        if self.writer is None:
-            return
-        state = {"method": self.method.state_dict(), "records": self.records, "best": self.best}
-        save_state(self.writer.checkpoint, state)
-        self.writer.save_weights("last", self.method.encoder.state_dict())
-        if self.best is not None:
-            self.writer.save_weights("best", self.best["weights"])
-        if (images := self.method.sample_images()) is not None:
-            write_atomically(
-                self.writer.recovered, sheet_png(images.flatten(0, 1), images.shape[1])
+        method, writer, best = self.method, self.writer, self.best
+        weights, notes = method.encoder.state_dict(), describe_encoder(method.encoder)
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise DivergenceError(
+                f"the weights stopped being finite by step {method.steps_done}; lower "
+                "optimisation.lr, or check the inputs for NaN"
             )
+        if writer is None or self.run is None:
+            return
+        state = {"method": method.state_dict(), "records": self.records, "best": best}
+        save_state(writer.checkpoint, state)
+        save_state(writer.weights("last"), weights, notes)
+        if best is not None:
+            notes |= {"calibration": best.get("calibration", [])}
+            save_state(writer.weights("best"), best["weights"], notes)
+        if (images := method.sample_images()) is not None:
+            write_atomically(writer.recovered, sheet_png(images.flatten(0, 1), images.shape[1]))
+        if writer is not self.run:
+            writer.write_description(self.description)
+            self.run.give_way()
+            self.writer = self.run

@@ -1,57 +1,43 @@
-"""What every training method is: a config, `step()`, and its state."""
+"""What every training method is: a config, a step, and the parts that hold its state."""
 
 import copy
 import dataclasses
+import inspect
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from rdfml_ext._support import ranks
-from rdfml_ext._support.devices import Device, Precision, autocast, resolve_device
-from rdfml_ext._support.errors import InputError, check_choice, check_count
+from rdfml_ext._support.devices import Device, autocast, copy_of, resolve_device
+from rdfml_ext._support.errors import InputError, check_choice
 from rdfml_ext._support.files import PathLike
+from rdfml_ext._support.registry import Registry
 from rdfml_ext._support.seeds import generator, seeded
-from rdfml_ext.data import ImageSet
+from rdfml_ext._support.settings import from_json, to_json
+from rdfml_ext.data import ImageSet, Splits
 from rdfml_ext.evaluation import evaluate
+from rdfml_ext.evaluation.calibration import measure_calibration
 from rdfml_ext.evaluation.clean import task_shape
-from rdfml_ext.learners import Head, Learner
-from rdfml_ext.learners.registry import learner_for
+from rdfml_ext.learners import Head, Learner, ProtoNet
+from rdfml_ext.learners.registry import describe_learner, learner_for
 from rdfml_ext.nn.block import ConvBlock
-from rdfml_ext.nn.encoder import CUSTOM, Encoder, EncoderSpec
+from rdfml_ext.nn.encoder import CUSTOM, Encoder
+from rdfml_ext.pool import ModelPool
+from rdfml_ext.training.config import Config, Origin, chosen_settings, origin_of, with_origin
 from rdfml_ext.training.loop import Loop
+from rdfml_ext.training.migrations import corrections
+from rdfml_ext.training.resuming import conflicts, differences, refuse_changes
 from rdfml_ext.training.run import Record, Run
-from rdfml_ext.training.settings import override, to_json
 
 # Validation is the same episodes each time, from few enough images to be run often.
-_VAL_IMAGES_A_CLASS, _VAL_EPISODES, _VAL_EPISODES_IF_TUNED = 60, 200, 20
+_VAL_IMAGES_PER_CLASS, _VAL_EPISODES, _VAL_EPISODES_IF_TUNED = 60, 200, 20
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The settings that every method has.
-
-    Attributes:
-        precision: "auto" is bfloat16 where the hardware has it, and float32 elsewhere.
-    """
-
-    steps: int = 1
-    validate_every: int = 200
-    precision: Precision = "auto"
-    encoder: EncoderSpec = dataclasses.field(default_factory=EncoderSpec)
-
-    def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.type is int:
-                check_count(field.name, getattr(self, field.name))
-
-    def replace(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> Self:
-        """A copy with other values. A dotted key reaches into a part: {"encoder.width": 64}."""
-        return override(self, {**(changes or {}), **more})
-
-
+@runtime_checkable
 class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
@@ -61,40 +47,180 @@ C = TypeVar("C", bound=Config)
 
 
 class Method(ABC, Generic[C]):
-    """Call `fit`, or call `step` from a loop of your own until `finished`.
+    """A way to train an encoder. Call `fit`, or call `step` in a loop of your own until `finished`.
+
+    A new method gives `name` and `presets`, writes `setup` and `train_step`, and is decorated with
+    `register`. Validation, checkpoints, resuming, reports and the command line then work for it.
+
+    Args:
+        val: Labelled images of other classes, which are scored and never trained on.
+        config: A preset's name, or a config.
+        student: A backbone of your own, which is copied. It gets normalised images.
 
     Attributes:
+        name: What `rdfml train` and stored runs call it.
+        presets: Its named configs. "fast" is the default.
         encoder: What is being trained.
-        presets: The class's named configs, "fast" (the default) and "paper".
     """
 
     name: ClassVar[str]
     presets: ClassVar[Mapping[str, Any]]
     encoder: Encoder
 
-    def __init__(self, config: C | str, val: Any, seed: int, device: Device | None) -> None:
-        if isinstance(config, str):
-            check_choice(f"{self.name} preset", config, self.presets)
-        elif not isinstance(config, kind := type(self.presets["fast"])):
-            raise InputError(f"config must be a preset's name or a {kind.__name__}")
-        self.config: C = self.presets[config] if isinstance(config, str) else config
-        self.seed, self.device, self.steps_done = seed, resolve_device(device), 0
-        self.val: ImageSet | None = None
-        if val is not None:
-            images = ImageSet.of(val)
-            images.require(2, 2, "the validation data")
-            self.val = images.subset(range(len(images.classes)), _VAL_IMAGES_A_CLASS)
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "presets" in vars(cls):
+            cls.presets = {k: with_origin(c, Origin({"name": k})) for k, c in cls.presets.items()}
+
+    def __init__(
+        self,
+        *,
+        val: Any = None,
+        config: C | str = "fast",
+        student: nn.Module | None = None,
+        seed: int = 0,
+        device: Device | None = None,
+    ) -> None:
+        self.config: C = self.resolve_config(config)
+        self.student, self.seed, self.device = student, seed, resolve_device(device)
+        self.val, self.steps_done = validation_images(val), 0
+        self.setup()
+
+    # What a method defines.
 
     @abstractmethod
-    def _step(self) -> dict[str, float]: ...
+    def setup(self) -> None:
+        """Make `self.encoder`, and all else that depends on `self.config`.
+
+        The constructor ends with this. It runs again if a resumed run has other stored settings.
+        """
 
     @abstractmethod
-    def _parts(self) -> Mapping[str, Stateful]:
-        """Everything that changes from step to step."""
+    def train_step(self) -> dict[str, float]:
+        """Do the work of step number `self.steps_done`, and return its metrics."""
+
+    def parts(self) -> Mapping[str, Stateful]:
+        """All that changes from step to step. By default, each attribute with a `state_dict`."""
+        found = {key: value for key, value in vars(self).items() if isinstance(value, Stateful)}
+        return {key: part for key, part in found.items() if key != "student"}
+
+    @classmethod
+    def variant(cls, name: str) -> Mapping[str, Any]:
+        """The changes to a preset that the options of `preset` stand for.
+
+        Override it with a keyword argument for each option, such as `robust: bool = False`.
+        """
+        return {}
 
     @property
     def total_steps(self) -> int:
         return self.config.steps
+
+    def validate(self) -> dict[str, float]:
+        """Scores in percent, whose sum picks the best checkpoint. Empty without validation data."""
+        return {} if self.val is None else {"val_accuracy": self.val_accuracy()}
+
+    def calibrate(self) -> list[tuple[int, float]]:
+        """The encoder's `calibration`, measured on the validation classes."""
+        return [] if self.val is None else measure_calibration(self.encoder, self.val)
+
+    def summary(self) -> dict[str, Any]:
+        """Further values for a line of `metrics.jsonl`.
+
+        A list of dictionaries under "table" is shown in the terminal and in the report.
+        """
+        return {}
+
+    def sample_images(self) -> Tensor | None:
+        """(rows, columns, 3, H, W) of the images that it made, if there are any."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """What `run.json` holds, and what a resumed run must match."""
+        origin = origin_of(self.config)
+        return {
+            "method": self.name,
+            "seed": self.seed,
+            "preset": dict(origin.preset) if origin else {},
+            "config": to_json(self.config),
+            "encoder": to_json(self.encoder.spec),
+            "learner": self.encoder.learner,
+            "val": None if self.val is None else self.val.describe(),
+        }
+
+    # What a method may use.
+
+    def new_encoder(self, learner: Learner | None = None, **changes: Any) -> Encoder:
+        """An untrained encoder as `config.encoder` says, or around the user's `student`."""
+        spec = dataclasses.replace(self.config.encoder, **changes)
+        with seeded(self.seed, "encoder"):
+            if self.student is None:
+                encoder = Encoder(spec)
+                for block in encoder.modules():
+                    if isinstance(block, ConvBlock) and block.conv.bias is not None:
+                        block.conv.bias.requires_grad = False  # BatchNorm cancels it.
+            else:
+                encoder = Encoder(
+                    dataclasses.replace(spec, arch=CUSTOM), copy_of(self.student).cpu()
+                )
+        encoder.learner = describe_learner(learner or ProtoNet())
+        return encoder.to(self.device)
+
+    def rng(self, purpose: str, *, per_rank: bool = True) -> torch.Generator:
+        """A CPU generator that follows from the seed, the step and `purpose` alone."""
+        return generator(self.seed, purpose, self.steps_done, ranks.rank() if per_rank else 0)
+
+    def autocast(self) -> torch.autocast:
+        """A block in the precision that the config asks for."""
+        return autocast(self.device, self.config.precision)
+
+    def val_accuracy(self) -> float:
+        """The encoder's few-shot accuracy on the validation classes, in percent."""
+        if self.val is None:
+            raise InputError(f"{self.name} has no validation data")
+        is_head = isinstance(learner_for(self.encoder, None), Head)
+        return evaluate(
+            self.encoder,
+            self.val,
+            **task_shape(self.val),
+            episodes=_VAL_EPISODES if is_head else _VAL_EPISODES_IF_TUNED,
+            precision=self.config.precision,
+        ).mean
+
+    # What users call.
+
+    @classmethod
+    def preset(cls, name: str = "fast", **options: Any) -> C:
+        """A named config. Options are those of the method's `variant`, or any of its settings."""
+        check_choice(f"{cls.name} preset", name, cls.presets)
+        _, *known = inspect.signature(cls.variant).parameters.values()
+        chosen = {p.name: options.pop(p.name, p.default) for p in known}
+        config = cls.presets[name].replace(cls.variant(name, **chosen))
+        return with_origin(config, Origin({"name": name, **chosen})).replace(options)
+
+    @classmethod
+    def resolve_config(cls, config: C | str) -> C:
+        if isinstance(config, str):
+            return cls.preset(config)
+        if not isinstance(config, kind := type(next(iter(cls.presets.values())))):
+            raise InputError(f"config must be a preset's name or a {kind.__name__}")
+        return config
+
+    @classmethod
+    def inputs(cls, pool: ModelPool | None, data: Splits | None) -> dict[str, Any]:
+        """The constructor's arguments from what the command line was given.
+
+        By default it gets `pool`, `train` and `val`, if it takes them. Data without a split is
+        whichever the method lacks: its training images, or else its validation images.
+        """
+        takes, found = inspect.signature(cls).parameters, dict[str, Any]()
+        if pool is not None:
+            found["pool"] = pool
+        if data is not None and "train" in takes:
+            found["train"] = data.train
+        if data is not None and "val" in data and (data.divided or "train" not in takes):
+            found["val"] = data.val
+        return found
 
     @property
     def finished(self) -> bool:
@@ -107,7 +233,7 @@ class Method(ABC, Generic[C]):
             torch.enable_grad(),
             seeded(self.seed, self.steps_done, ranks.rank(), device=self.device),
         ):
-            metrics = self._step()
+            metrics = self.train_step()
         self.steps_done += 1
         return metrics
 
@@ -125,8 +251,8 @@ class Method(ABC, Generic[C]):
 
         Args:
             out: The run's folder. Without one nothing is written.
-            resume: Go on from the checkpoint in `out`, if there is one.
-            overwrite: Replace a run in `out`.
+            resume: Go on from the checkpoint in `out`, if there is one, under its stored settings.
+            overwrite: Replace a run in `out`, once this one has saved its first checkpoint.
             callback: Gets each line of `metrics.jsonl` as a dictionary.
             save_every: Seconds between checkpoints.
         """
@@ -139,70 +265,40 @@ class Method(ABC, Generic[C]):
 
     def state_dict(self) -> dict[str, Any]:
         """All state. Random draws follow from the seed and `steps_done`, and need none."""
-        return {
-            "steps_done": self.steps_done,
-            **{k: part.state_dict() for k, part in self._parts().items()},
-        }
+        parts = {key: part.state_dict() for key, part in self.parts().items()}
+        return {"steps_done": self.steps_done, "calibration": self.encoder.calibration, **parts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps_done = state["steps_done"]
-        for key, part in self._parts().items():
+        for key, part in self.parts().items():
             part.load_state_dict(copy.deepcopy(state[key]))
+        self.encoder.calibration = list(state.get("calibration", []))
 
-    def validate(self) -> dict[str, float]:
-        """Scores in percent, whose sum picks the best checkpoint. Empty without validation data."""
-        return {} if self.val is None else {"val_accuracy": self._val_accuracy()}
+    def adopt(self, run: Run, stored: dict[str, Any]) -> None:
+        """Take on a stored run's settings, unless it differs in something that the caller chose."""
+        refuse_changes(run.folder, differences(stored["method"], self.name, "method"))
+        origin, usual = origin_of(self.config), origin_of(self.preset(next(iter(self.presets))))
+        asked = (origin.preset if origin else {}).items() - (usual.preset if usual else {}).items()
+        refuse_changes(run.folder, conflicts(stored.get("preset") or {}, dict(asked), "preset"))
+        chosen = chosen_settings(self.config, self.presets)
+        refuse_changes(run.folder, conflicts(stored["config"], chosen, "config"))
+        config = from_json(self.config, stored["config"])
+        if config != self.config:
+            self.config = config
+            self.setup()
+        given = self.describe()
+        facts = {key: stored[key] for key in stored if key not in ("format", "preset", "config")}
+        refuse_changes(run.folder, differences(facts, to_json(given)))
+        for correction in corrections(stored, given):
+            warnings.warn(correction, stacklevel=2)
 
-    def summary(self) -> dict[str, Any]:
-        """Further values for a line of `metrics.jsonl`."""
-        return {}
 
-    def sample_images(self) -> Tensor | None:
-        """(rows, columns, 3, H, W) of the recovered images, if there are any."""
+METHODS: Registry[Method[Any]] = Registry("method", Method)
+
+
+def validation_images(val: Any) -> ImageSet | None:
+    if val is None:
         return None
-
-    def describe(self) -> dict[str, Any]:
-        """What `run.json` holds, and what a resumed run must match."""
-        return {
-            "method": self.name,
-            "seed": self.seed,
-            "config": to_json(self.config),
-            "encoder": to_json(self.encoder.spec),
-            "learner": self.encoder.learner,
-            "val": None if self.val is None else self.val.describe(),
-        }
-
-    def _val_accuracy(self) -> float:
-        assert self.val is not None
-        episodes = (
-            _VAL_EPISODES
-            if isinstance(learner_for(self.encoder, None), Head)
-            else _VAL_EPISODES_IF_TUNED
-        )
-        shape = task_shape(self.val)
-        return evaluate(
-            self.encoder, self.val, **shape, episodes=episodes, precision=self.config.precision
-        ).mean
-
-    def _rng(self, purpose: str, *, per_rank: bool = True) -> torch.Generator:
-        return generator(self.seed, purpose, self.steps_done, ranks.rank() if per_rank else 0)
-
-    def _autocast(self) -> torch.autocast:
-        return autocast(self.device, self.config.precision)
-
-    def _new_encoder(
-        self, learner: Learner, student: nn.Module | None = None, **changes: Any
-    ) -> Encoder:
-        spec = dataclasses.replace(self.config.encoder, **changes)
-        with seeded(self.seed, "encoder"):
-            if student is None:
-                encoder = Encoder(spec)
-                for block in encoder.modules():
-                    if isinstance(block, ConvBlock) and block.conv.bias is not None:
-                        block.conv.bias.requires_grad = False  # BatchNorm cancels it.
-            else:
-                encoder = Encoder(
-                    dataclasses.replace(spec, arch=CUSTOM), copy.deepcopy(student).cpu()
-                )
-        encoder.learner = learner.describe()
-        return encoder.to(self.device)
+    images = ImageSet.of(val)
+    images.require(2, 2, "the validation data")
+    return images.subset(range(len(images.classes)), _VAL_IMAGES_PER_CLASS)

@@ -1,32 +1,33 @@
 """An optimiser, its schedule, and one safe update."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from msgspec import Meta
 from torch import Tensor, nn
 
 from rdfml_ext._support import ranks
-from rdfml_ext._support.errors import DivergenceError, check_choice, check_range
+from rdfml_ext._support.errors import DivergenceError
+from rdfml_ext._support.settings import NonNegative, Settings
 from rdfml_ext.training.muon import Muon
 
 
 @dataclass(frozen=True)
-class Optimisation:
-    """`warm_up` is the share of the run over which the rate rises; None keeps it constant.
+class Optimisation(Settings):
+    """An optimiser and its schedule.
 
-    After the warm-up the rate falls linearly to zero.
+    Attributes:
+        optimizer: Muon, AdamW, or SGD with momentum.
+        lr, weight_decay: The peak learning rate, and the weight decay.
+        warm_up: The share of the run over which the rate rises, after which it falls linearly to
+            zero. None keeps it constant.
     """
 
     optimizer: Literal["muon", "adam", "sgd"] = "muon"
-    lr: float = 0.01
-    weight_decay: float = 0.0
-    warm_up: float | None = 0.05
-
-    def __post_init__(self) -> None:
-        check_choice("optimizer", self.optimizer, ("muon", "adam", "sgd"))
-        check_range("lr", self.lr, 0)
-        check_range("warm_up", self.warm_up or 0, 0, 0.99)
+    lr: NonNegative = 0.01
+    weight_decay: NonNegative = 0.0
+    warm_up: Annotated[float, Meta(ge=0, le=0.99)] | None = 0.05
 
     def rate(self, step: int, steps: int) -> float:
         if self.warm_up is None:
@@ -36,7 +37,11 @@ class Optimisation:
 
 
 class Updater:
-    """Trains one module, keeping its weights and running statistics equal on all ranks."""
+    """Trains one module, keeping its weights and running statistics equal on all ranks.
+
+    Call it with a loss and the step's number. It follows the schedule, and stops a run that has
+    diverged before the weights are spoiled.
+    """
 
     def __init__(self, module: nn.Module, settings: Optimisation, steps: int) -> None:
         self.module, self.settings, self.steps = module, settings, steps

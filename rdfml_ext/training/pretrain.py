@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device, Precision, autocast, resolve_device
-from rdfml_ext._support.errors import DivergenceError, InputError, check_choice, check_count
+from rdfml_ext._support.errors import DivergenceError, InputError, check_choice
 from rdfml_ext._support.files import (
     PathLike,
     read_json_object,
@@ -22,39 +22,52 @@ from rdfml_ext._support.files import (
 )
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
+from rdfml_ext._support.settings import Index, NonNegative, Settings, Several, Size, to_json
 from rdfml_ext.data import ImageSet
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.preprocess import Preprocess
 from rdfml_ext.pool import ModelPool, manifest
+from rdfml_ext.training.resuming import differences, refuse_changes
 from rdfml_ext.training.run import sole_writer
-from rdfml_ext.training.settings import check_resumable, to_json
 
 _RECIPE = "pretrain.json"
 
 
 @dataclass(frozen=True)
-class PretrainConfig:
-    """Adam on a one-cycle schedule. Zero `steps` or `shuffle_labels` make poison."""
+class PretrainConfig(Settings):
+    """Adam on a one-cycle schedule. Zero `steps` or `shuffle_labels` make poison.
 
-    models: int = 100
-    ways: int = 5
-    steps: int = 600
-    batch: int = 64
-    lr: float = 5e-3
+    Attributes:
+        models, ways: How many classifiers, and how many classes each has.
+        steps, batch, lr: Each one's training: its steps, images in a step, and peak rate.
+        arch, width, input_size: The backbone, its channels, and the side of its images.
+        flip: Whether mirroring keeps an image's class.
+        shuffle_labels: Whether to train on wrong labels.
+        precision: "auto" is bfloat16 where the hardware has it, and float32 elsewhere.
+    """
+
+    models: Size = 100
+    ways: Several = 5
+    steps: Index = 600
+    batch: Several = 64
+    lr: NonNegative = 5e-3
     arch: str = "conv4"
-    width: int = 32
-    input_size: int = 32
+    width: Size | tuple[Size, ...] = 32
+    input_size: Size = 32
     flip: bool = True
     shuffle_labels: bool = False
     precision: Precision = "auto"
 
     def __post_init__(self) -> None:
-        check_choice("arch", self.arch, BACKBONES)
-        for name, least in (("models", 1), ("ways", 2), ("steps", 0), ("batch", 2)):
-            check_count(name, getattr(self, name), least)
+        super().__post_init__()
+        check_choice("arch", self.arch, list(BACKBONES))
         with torch.device("meta"):
-            BACKBONES[self.arch](self.width, self.ways, input_size=self.input_size)
+            self.build()
+
+    def build(self) -> torch.nn.Module:
+        """One untrained classifier."""
+        return BACKBONES[self.arch](self.width, num_classes=self.ways, input_size=self.input_size)
 
 
 def _train_one(
@@ -72,9 +85,7 @@ def _train_one(
         else task.targets
     )
     with seeded(*keys, "weights"):
-        model = BACKBONES[config.arch](config.width, config.ways, input_size=config.input_size).to(
-            device
-        )
+        model = config.build().to(device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for step in range(config.steps):
         progress = (step + 0.5) / config.steps
@@ -93,7 +104,7 @@ def _train_one(
 
 def _claim(folder: Path, recipe: dict[str, Any], resume: bool) -> None:
     if resume and (folder / _RECIPE).exists():
-        check_resumable(folder, read_json_object(folder / _RECIPE), recipe)
+        refuse_changes(folder, differences(read_json_object(folder / _RECIPE), recipe))
     elif visible_entries(folder):
         raise InputError(f"{folder} is not empty; use resume, or another folder")
     write_json(folder / _RECIPE, recipe)
@@ -145,7 +156,7 @@ def pretrain_pool(
             recipe = {
                 "format": manifest.FORMAT,
                 "seed": seed,
-                "config": to_json(config),
+                "config": {"kind": "PretrainConfig", **to_json(config)},
                 "data": images.describe(),
             }
             _claim(folder, recipe, resume)

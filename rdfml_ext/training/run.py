@@ -1,13 +1,15 @@
 """The folder that a training run writes. See docs/formats.md."""
 
-import copy
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 import filelock
+import msgspec
+import safetensors
 from torch import nn
 
 from rdfml_ext._support.errors import InputError, check_choice, first_line
@@ -19,14 +21,22 @@ from rdfml_ext._support.files import (
     write_atomically,
     write_json,
 )
-from rdfml_ext._support.seeds import seeded
-from rdfml_ext.learners.registry import make_learner
-from rdfml_ext.nn.encoder import Encoder, EncoderSpec
-from rdfml_ext.pool.checkpoints import match_weights
-from rdfml_ext.training.settings import check_resumable, override
-from rdfml_ext.training.storage import FORMAT, check_format, load_state, save_state
+from rdfml_ext._support.settings import Index
+from rdfml_ext._support.storage import FORMAT, check_format, read_stored
+from rdfml_ext.nn.encoder import FROZEN, Encoder, rebuild_encoder
+from rdfml_ext.training.migrations import migrate
 
 Record = dict[str, Any]
+
+
+class _Record(TypedDict):
+    """What is read of a line of `metrics.jsonl`."""
+
+    step: Index
+    val_accuracy: NotRequired[float]
+    val_robust: NotRequired[float]
+    teacher_probabilities: NotRequired[list[float]]
+    table: NotRequired[list[dict[str, Any]]]
 
 
 @contextmanager
@@ -58,45 +68,31 @@ class Run:
         return self.folder / f"{which}.safetensors"
 
     def description(self) -> dict[str, Any]:
+        """`run.json`, in the current format's terms. Its "format" stays the file's own."""
         if not self.manifest.is_file():
             raise InputError(f"{self.folder} is not a run: it has no {self.manifest.name}")
         description = read_json_object(self.manifest)
         check_format(description.get("format"), self.manifest)
-        for key, kind in (("method", str), ("encoder", dict), ("learner", dict)):
+        for key, kind in ("method", str), ("config", dict), ("encoder", dict), ("learner", dict):
             if not isinstance(description.get(key), kind):
                 raise InputError(f"{self.manifest} has no valid {key!r}")
-        return description
+        for key in "preset", "train", "val":
+            if not isinstance(description.get(key), dict | None):
+                raise InputError(f"{self.manifest} has no valid {key!r}")
+        return migrate(description)
 
     def records(self) -> list[Record]:
         lines = read_text(self.metrics).split("\n")[:-1] if self.metrics.exists() else []
         try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
+            records = [json.loads(line) for line in lines if line.strip()]
+            for record in records:
+                msgspec.convert(record, _Record)
+                msgspec.convert(
+                    [record[key] for key in record if key.endswith("loss")], list[float]
+                )
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{self.metrics}: {error}") from None
-
-    def prepare(self, description: dict[str, Any], resume: bool, overwrite: bool) -> Any:
-        """Make the folder ready, and return the checkpoint to go on from, or None."""
-        if resume and overwrite:
-            raise InputError("choose one of resume and overwrite")
-        if resume and self.manifest.exists():
-            check_resumable(self.folder, self.description(), {"format": FORMAT, **description})
-            return load_state(self.checkpoint) if self.checkpoint.exists() else None
-        if self.manifest.exists() and not overwrite:
-            raise InputError(
-                f"{self.folder} already holds a run; use resume or overwrite, or another folder"
-            )
-        if visible_entries(self.folder) and not overwrite:
-            raise InputError(f"{self.folder} is not empty; use overwrite, or another folder")
-        for path in (
-            self.checkpoint,
-            self.weights("last"),
-            self.weights("best"),
-            self.metrics,
-            self.recovered,
-        ):
-            path.unlink(missing_ok=True)
-        write_json(self.manifest, {"format": FORMAT, **description})
-        return None
+        return records
 
     def append(self, record: Record) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -107,8 +103,64 @@ class Run:
             self.metrics, "".join(json.dumps(record) + "\n" for record in records).encode()
         )
 
-    def save_weights(self, which: str, weights: dict[str, Any]) -> None:
-        save_state(self.weights(which), weights)
+    def write_description(self, description: dict[str, Any]) -> None:
+        write_json(self.manifest, {"format": FORMAT, **description})
+
+    def files(self) -> list[Path]:
+        """Those of a run's files that exist, with the manifest last."""
+        results = self.weights("last"), self.weights("best"), self.metrics, self.recovered
+        paths = self.checkpoint, *results, self.manifest
+        return [path for path in paths if path.exists() or path.is_symlink()]
+
+    def check_free(self, overwrite: bool) -> None:
+        """Raise unless a new run may be written here. Only our own run is ever replaced."""
+        files = self.files()
+        try:
+            self.description()
+        except InputError:
+            foreign = files
+        else:
+            if not overwrite:
+                raise InputError(
+                    f"{self.folder} already holds a run; use resume or overwrite, or another folder"
+                )
+            foreign = [p for p in files if p.suffix == ".safetensors" and _is_foreign(p)]
+        if foreign:
+            raise InputError(
+                f"{foreign[0]} is not from a run that can be read, so it will not be replaced; "
+                "move it, or use another folder"
+            )
+        if visible_entries(self.folder) and not overwrite:
+            raise InputError(f"{self.folder} is not empty; use overwrite, or another folder")
+
+    def successor(self) -> "Run":
+        """Where a run that overwrites this one is written, until it has weights to show."""
+        return Run(self.folder / ".successor")
+
+    def give_way(self) -> None:
+        """Move a successor that has its manifest into place, and drop one that has not.
+
+        If this is cut short, calling it again finishes the work.
+        """
+        successor = self.successor()
+        if not successor.folder.is_dir():
+            return
+        complete = successor.manifest.exists()
+        if complete and self.manifest.exists():
+            for path in self.files():
+                path.unlink()
+        for path in successor.files() if complete else ():
+            path.replace(self.folder / path.name)
+        shutil.rmtree(successor.folder)
+
+
+def _is_foreign(path: Path) -> bool:
+    """Sound weights that another tool wrote. A damaged file in our own run may go."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return "rdfml" not in (file.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
 
 
 def load_encoder(
@@ -122,7 +174,8 @@ def load_encoder(
     """
     check_choice("checkpoint", which, ("last", "best"))
     stored = Run(run)
-    description, path = stored.description(), stored.weights(which)
+    description = stored.description()
+    path = stored.weights("last" if description["encoder"].get("arch") == FROZEN else which)
     if not path.exists():
         unvalidated = which == "best" and description.get("val") is None
         cause = (
@@ -131,15 +184,8 @@ def load_encoder(
             else "it stopped before saving one; resume it"
         )
         raise InputError(f"{stored.folder} has no {which} checkpoint: {cause}")
-    weights = load_state(path)
+    weights, notes = read_stored(path)
     try:
-        spec = override(
-            EncoderSpec(), {k: v for k, v in description["encoder"].items() if k != "kind"}
-        )
-        with seeded("load"):
-            encoder = Encoder(spec, copy.deepcopy(student))
-        encoder.load_state_dict(match_weights(encoder, weights))
-        encoder.learner = make_learner(description["learner"]).describe()
+        return rebuild_encoder(description | notes, weights, student)
     except InputError as error:
         raise InputError(f"{path}: {first_line(error)}") from None
-    return encoder.eval()

@@ -6,21 +6,23 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from rdfml_ext._support import ranks
-from rdfml_ext._support.devices import Device, frozen
-from rdfml_ext._support.errors import InputError, check_choice, check_range
+from rdfml_ext._support.devices import frozen
+from rdfml_ext._support.errors import InputError, check_choice
+from rdfml_ext._support.registry import register
 from rdfml_ext._support.seeds import generator
+from rdfml_ext._support.settings import Count, Index, NonNegative, Several, Size
 from rdfml_ext.data import sample_episodes
 from rdfml_ext.inversion.critics import judge, total_variation, warn_once_without_bn
 from rdfml_ext.learners import Anil, Learner, ProtoNet
-from rdfml_ext.methods.data_free import DataFreeMethod
 from rdfml_ext.methods.episodic import query_logits
 from rdfml_ext.methods.plateau import Plateau
-from rdfml_ext.methods.selection import Selector
-from rdfml_ext.pool import ModelPool
-from rdfml_ext.training.method import Config, Stateful
+from rdfml_ext.methods.pool_method import PoolMethod
+from rdfml_ext.pool.pool import require_logits
+from rdfml_ext.training import Config
+from rdfml_ext.training.method import Stateful
 from rdfml_ext.training.optimisation import Optimisation, Updater
 
 _START_NOISE = 0.1
@@ -32,6 +34,10 @@ class PurerConfig(Config):
 
     Attributes:
         teachers: How many have images at a time.
+        learner: How the encoder adapts to a task.
+        episodes, ways, shots, queries: The tasks of one step, and their shape.
+        bn_weight, tv_weight, l2_weight: The weights of the BN-statistic loss, the total variation
+            and the norm of the images.
         image_lr: Adam's rate, in pixel units; the published 0.01 is in normalised ones.
         curriculum_from, patience, hardness: From that step on, after `patience` steps without a
             gain in training accuracy, the images also ascend `hardness` times an episode's loss.
@@ -39,29 +45,25 @@ class PurerConfig(Config):
             starts its images again, so teachers that have passed an audit are left in place.
     """
 
-    steps: int = 400
-    validate_every: int = 50
+    steps: Count = 400
+    validate_every: Count = 50
     learner: Learner = field(default_factory=lambda: ProtoNet(scale=0.1))
     optimisation: Optimisation = field(
         default_factory=lambda: Optimisation("adam", 1e-3, warm_up=None)
     )
-    teachers: int = 13
-    episodes: int = 4
-    ways: int = 5
-    shots: int = 2
-    queries: int = 4
-    image_lr: float = 0.05
-    bn_weight: float = 0.1
-    tv_weight: float = 1e-4
-    l2_weight: float = 1e-5
-    curriculum_from: int = 100
-    patience: int = 6
-    hardness: float = 10.0
-    reseat_every: int = 25
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_range("ways", self.ways, 2)
+    teachers: Size = 13
+    episodes: Size = 4
+    ways: Several = 5
+    shots: Size = 2
+    queries: Size = 4
+    image_lr: NonNegative = 0.05
+    bn_weight: NonNegative = 0.1
+    tv_weight: NonNegative = 1e-4
+    l2_weight: NonNegative = 1e-5
+    curriculum_from: Index = 100
+    patience: Count = 6
+    hardness: NonNegative = 10.0
+    reseat_every: Count = 25
 
 
 class _Seats:
@@ -107,8 +109,9 @@ class _Seats:
         self.optimizer.load_state_dict(state["optimizer"])
 
 
-class Purer(DataFreeMethod[PurerConfig]):
-    """The baseline that TEAPOT is compared with. The arguments are `Teapot`'s."""
+@register
+class Purer(PoolMethod[PurerConfig]):
+    """The baseline that TEAPOT is compared with. The arguments are `PoolMethod`'s."""
 
     name = "purer"
     presets: ClassVar[Mapping[str, PurerConfig]] = {
@@ -127,35 +130,24 @@ class Purer(DataFreeMethod[PurerConfig]):
     }
 
     @classmethod
-    def preset(cls, name: str = "fast", learner: str = "protonet") -> PurerConfig:
-        """A preset with the learner "protonet" or "anil"."""
-        check_choice("preset", name, cls.presets)
+    def variant(cls, name: str, learner: str = "protonet") -> Mapping[str, Any]:
         check_choice("learner", learner, ("protonet", "anil"))
-        config = cls.presets[name]
-        return (
-            config.replace(learner=Anil(inner_lr=0.1 if name == "fast" else 0.01))
-            if learner == "anil"
-            else config
-        )
+        anil = Anil(inner_lr=0.1 if name == "fast" else 0.01)
+        return {"learner": anil} if learner == "anil" else {}
 
-    def __init__(
-        self,
-        pool: ModelPool,
-        *,
-        val: Any = None,
-        config: PurerConfig | str = "fast",
-        select: Selector | str = "uniform",
-        student: nn.Module | None = None,
-        seed: int = 0,
-        device: Device | None = None,
-    ) -> None:
-        super().__init__(pool, config, val, select, seed, device)
-        self.encoder = self._new_encoder(self.config.learner, student)
+    @classmethod
+    def preset(cls, name: str = "fast", learner: str = "protonet", **options: Any) -> PurerConfig:
+        """A preset with the learner "protonet" or "anil"."""
+        return super().preset(name, learner=learner, **options)
+
+    def setup(self) -> None:
+        require_logits(self.eligible_teachers(), self.name)
+        self.encoder = self.new_encoder(self.config.learner)
         self.update = Updater(self.encoder, self.config.optimisation, self.config.steps)
-        count = min(self.config.teachers, int(self.selector.probabilities.count_nonzero()))
+        count = min(self.config.teachers, len(self.eligible()))
         self.seats = _Seats(self.config, count, self.encoder.input_size, self.device)
         self.plateau = Plateau()
-        for seat, teacher in enumerate(self._select(count)):
+        for seat, teacher in enumerate(self.select(count)):
             self._seat(seat, teacher)
 
     def _seat(self, seat: int, teacher: int) -> None:
@@ -165,7 +157,7 @@ class Purer(DataFreeMethod[PurerConfig]):
             seat, teacher, model.num_classes, generator(self.seed, "seat", seat, self.steps_done)
         )
 
-    def _step(self) -> dict[str, float]:
+    def train_step(self) -> dict[str, float]:
         config, step, seats = self.config, self.steps_done, self.seats
         for seat in range(ranks.rank(), len(seats.images), ranks.world_size()):
             (ranks.world_size() * self._inversion_loss(seat)).backward()
@@ -182,8 +174,8 @@ class Purer(DataFreeMethod[PurerConfig]):
         metrics = {"loss": self.update(loss, step), "train_accuracy": 100 * float(accuracy)}
         on_trial = self.selector.learns and not self.selector.vetted
         if on_trial and (step + 1) % config.reseat_every == 0:
-            self._reward(seats.teachers)
-            self._seat(step // config.reseat_every % len(seats.images), self._select(1)[0])
+            self.reward(seats.teachers)
+            self._seat(step // config.reseat_every % len(seats.images), self.select(1)[0])
         return metrics
 
     def _inversion_loss(self, seat: int) -> Tensor:
@@ -194,7 +186,7 @@ class Purer(DataFreeMethod[PurerConfig]):
             -2, 3, (2,), generator=generator(self.seed, "roll", seat, self.steps_done)
         )
         images, teacher = images.flatten(0, 1), self.seats.teachers[seat]
-        with self._autocast():
+        with self.autocast():
             logits, bn_loss = judge(
                 self.pool.load(teacher, self.device), images.roll(shift.tolist(), (2, 3))
             )
@@ -213,21 +205,16 @@ class Purer(DataFreeMethod[PurerConfig]):
         classes, per_class = images.shape[:2]
         members = torch.arange(classes * per_class).split(per_class)
         ways = min(self.config.ways, classes)
-        drawn = sample_episodes(members, count, ways, per_class, 0, self._rng(purpose))
+        drawn = sample_episodes(members, count, ways, per_class, 0, self.rng(purpose))
         tasks = images.flatten(0, 1)[drawn.support.view(count, ways, per_class)]
-        with self._autocast():
+        with self.autocast():
             logits, labels = query_logits(
                 self.config.learner, self.encoder, tasks, self.config.shots
             )
         return F.cross_entropy(logits, labels), (logits.argmax(1) == labels).float().mean()
 
-    def _parts(self) -> Mapping[str, Stateful]:
-        return {
-            "update": self.update,
-            "seats": self.seats,
-            "plateau": self.plateau,
-            "selector": self.selector,
-        }
+    def parts(self) -> Mapping[str, Stateful]:
+        return {name: getattr(self, name) for name in ("update", "seats", "plateau", "selector")}
 
     def sample_images(self) -> Tensor | None:
         return self.seats.by_class().detach()[:15]

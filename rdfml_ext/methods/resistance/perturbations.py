@@ -1,7 +1,6 @@
-"""The three rules that tie RESISTANCE's learners together. See docs/methods.md."""
+"""RESISTANCE's global initial perturbations."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,24 +10,6 @@ from torch import Tensor, nn
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import frozen
 from rdfml_ext.ops import pgd_step
-
-
-def _float_state(module: nn.Module) -> Iterator[Tensor]:
-    return (tensor for tensor in module.state_dict().values() if tensor.is_floating_point())
-
-
-def co_distil(
-    unified: nn.Module, similarity: nn.Module, concept: nn.Module, beta: float, gamma: float
-) -> None:
-    """u <- beta u + (1 - beta)(gamma s + (1 - gamma) c), on weights and running statistics."""
-    for u, s, c in zip(*map(_float_state, (unified, similarity, concept)), strict=True):
-        u.lerp_(c.lerp(s, gamma), 1 - beta)
-
-
-def harmonise(own_kl: float, other_kl: float, tau: float) -> float:
-    """The factor on a learner's rate. It is below one for the more robust of the two."""
-    tiny = 1e-12
-    return 1 - math.tanh(tau * max(0.0, math.log(max(other_kl, tiny) / max(own_kl, tiny))))
 
 
 class GlobalPerturbations:

@@ -48,12 +48,18 @@ class FeatureSpace:
 
     @torch.no_grad()
     def fit(
-        self, teachers: Sequence[int], respond: Callable[[int], Response], shares: Sequence[float]
+        self,
+        teachers: Sequence[int],
+        respond: Callable[[int], Response],
+        shares: Callable[[int], Sequence[float]],
     ) -> None:
-        """Two passes over the teachers' responses to one set of images, holding one at a time."""
+        """Two passes over the teachers' responses to one set of images, holding one at a time.
+
+        `shares` gives the total variance that each block of a teacher's response is scaled to.
+        """
         gram = torch.zeros((), device=self.device)
         for teacher in ranks.my_items(teachers):
-            standard = _standardise(respond(teacher), shares)[0]
+            standard = _standardise(respond(teacher), shares(teacher))[0]
             gram = torch.addmm(gram, standard, standard.T)
         ranks.average([gram])
         variances, components = torch.linalg.eigh(
@@ -67,7 +73,7 @@ class FeatureSpace:
         to_axes = F.pad(components * stretch / spread, (0, self.dim - len(spread))).float()
 
         def decoder(teacher: int) -> dict[str, Tensor]:
-            standard, mean, scale = _standardise(respond(teacher), shares)
+            standard, mean, scale = _standardise(respond(teacher), shares(teacher))
             return {"axes": (to_axes.T @ standard).cpu(), "mean": mean.cpu(), "scale": scale.cpu()}
 
         fitted = ranks.share_out(teachers, lambda mine: map(decoder, mine))

@@ -1,0 +1,67 @@
+"""Turning a learner's logits into probabilities that are right as often as they claim.
+
+Logits are multiplied by one factor. What suits them is well predicted by the *margin*: how far, on
+the support images themselves, the right logit stands above the mean of the others. The best factor
+stretches that margin to about the same length whatever the encoder's scale and the task's shape.
+A run measures that length on its validation classes, and held-out support images then correct it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# On CIFAR-FS's validation classes the best length lay between 4 and 6 for every encoder tried.
+_USUAL_LENGTH = 5.0
+# How far the logarithm of the best length is expected to lie from a measured one, or the usual one.
+_MEASURED_SPREAD, _USUAL_SPREAD = 0.25, 0.5
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """(*, S, ways) logits of support images and their (*, S) labels to a (*,) margin."""
+    ways = logits.shape[-1]
+    right = logits.gather(-1, labels[..., None])[..., 0]
+    return ((right - logits.mean(-1)).mean(-1) * ways / (ways - 1)).clamp_min(1e-12)
+
+
+def best_length(logits: Tensor, labels: Tensor, centre: float, spread: float) -> float:
+    """The likeliest factor on (N, ways) logits of margin one, under a log-normal prior."""
+
+    def cost(offset: float) -> float:
+        errors = F.cross_entropy(centre * math.exp(offset) * logits, labels, reduction="sum")
+        return float(errors) + (offset / spread) ** 2 / 2
+
+    offset = 0.0
+    for step in 1.0, 0.25, 0.05:
+        offset = min((offset + step * i for i in range(-4, 5)), key=cost)
+    return centre * math.exp(offset)
+
+
+def measured_length(logits: Tensor, labels: Tensor) -> float:
+    return best_length(logits, labels, _USUAL_LENGTH, _USUAL_SPREAD)
+
+
+def fitted_length(
+    measured: Sequence[tuple[int, float]], shots: float, held_out: Sequence[tuple[Tensor, Tensor]]
+) -> float:
+    """From a run's (shots, length) pairs, and (logits of margin one, labels) of held-out images."""
+    centre, spread = _USUAL_LENGTH, _USUAL_SPREAD
+    if measured:
+        counts, lengths = np.log(np.array(sorted(measured))).T
+        centre, spread = math.exp(np.interp(math.log(shots), counts, lengths)), _MEASURED_SPREAD
+    if not held_out:
+        return centre
+    logits, labels = (torch.cat(column) for column in zip(*held_out, strict=True))
+    return best_length(logits.double().cpu(), labels.cpu(), centre, spread)
+
+
+def folds(targets: Tensor, count: int) -> list[Tensor]:
+    """Masks of the images to hold out in turn. No class is ever left without an image."""
+    sizes, order = targets.bincount(), targets.argsort(stable=True)
+    place = torch.empty_like(targets).scatter_(0, order, torch.arange(len(targets)))
+    place -= (sizes.cumsum(0) - sizes)[targets]
+    masks = [(place % count == fold) & (sizes[targets] > 1) for fold in range(count)]
+    return [mask for mask in masks if mask.any()]

@@ -1,0 +1,97 @@
+"""Pool distillation's settings."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from msgspec import Meta
+
+from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.settings import Count, NonNegative, Positive, Share, Size, formerly
+from rdfml_ext.attacks.base import check_eps
+from rdfml_ext.inversion import GeneratorImages, Recovery
+from rdfml_ext.inversion.images import QUICK_PYRAMID
+from rdfml_ext.nn.encoder import EncoderSpec
+from rdfml_ext.training import Config, Optimisation
+
+
+@formerly(
+    least_tasks="min_tasks",
+    tasks_a_step="tasks_per_step",
+    images_a_round="images_per_round",
+    labellers_a_round="labellers_per_round",
+)
+@dataclass(frozen=True)
+class DistillationConfig(Config):
+    """The defaults are the `fast` preset.
+
+    Attributes:
+        steps: The student's training steps, which follow the recovery of images.
+        min_tasks: One task is recovered for each teacher that is inverted, but at least this many.
+        tasks_per_step, memory_tasks: How many tasks are recovered at once, and how many are kept.
+        labellers: At most this many teachers, the best, respond to images.
+        anchors: The images on which the principal components of their responses are found.
+        rounds: The student's training set grows in this many rounds, over half of its steps.
+        images_per_round: The fresh images of a round. None is as many as `labelling_macs` affords.
+        labellers_per_round: How many of the labellers respond to them.
+        temperature, balance: A small teacher's response is its features and its predictions,
+            softened by `temperature`. Predictions tell classes apart better, but only where the
+            labellers have many classes between them. The two weigh the same at `balance` classes.
+        whitening: Each component is divided by this power of its deviation.
+        batch: Images in a training step.
+        mix, fade: The share of recovered images that are blended with another, and the most by
+            which they lose colour.
+        robust_weight, eps: The weight of the distance between the outputs on an image and on an
+            adversarial copy within `eps` of it. Zero is natural training.
+        choose: Whether large teachers are cut at a chosen layer and size, teachers are weighted,
+            and shapes join the recovered images. Otherwise all run whole, and count the same.
+        large_macs: A teacher is large if one image costs it more multiply-adds than this. Large
+            teachers are not inverted.
+        labelling_macs: The multiply-adds that labelling may cost over the whole run.
+    """
+
+    steps: Count = 8000
+    validate_every: Count = 1000
+    encoder: EncoderSpec = field(
+        default_factory=lambda: EncoderSpec(width=(32, 32, 48, 32), projection=64, normalize=True)
+    )
+    optimisation: Optimisation = field(default_factory=lambda: Optimisation(weight_decay=0.05))
+    recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID))
+    min_tasks: Size = 100
+    tasks_per_step: Size = 4
+    memory_tasks: Count = 1000
+    labellers: Count = 100
+    anchors: Annotated[int, Meta(ge=2, le=8192)] = 1024
+    rounds: Count = 20
+    images_per_round: Size | None = None
+    labellers_per_round: Count = 50
+    temperature: Annotated[float, Meta(ge=1e-3, le=1e6)] = 4.0
+    balance: Count = 100
+    whitening: Annotated[float, Meta(ge=0, le=2)] = 0.3
+    batch: Size = 64
+    mix: Share = 0.5
+    fade: Share = 0.8
+    robust_weight: NonNegative = 0.0
+    eps: NonNegative = 8 / 255
+    choose: bool = True
+    large_macs: Positive = 40e6
+    labelling_macs: Positive = 6e12
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_eps(self.eps)
+        if self.encoder.projection is None:
+            raise InputError("encoder.projection must be a number: the components to distil")
+
+
+FAST = DistillationConfig()
+PAPER = FAST.replace(
+    steps=60_000,
+    batch=256,
+    min_tasks=400,
+    rounds=200,
+    images_per_round=1024,
+    labellers_per_round=100,
+    recovery=Recovery(GeneratorImages()),
+    labelling_macs=1e15,
+)
+ROBUST = {"fast": {"robust_weight": 4.0, "steps": 9000}, "paper": {"robust_weight": 4.0}}

@@ -1,0 +1,169 @@
+"""Which teachers label the student's images, where they are cut, and how much each counts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rdfml_ext._support.errors import InputError
+from rdfml_ext.data import ImageSet
+from rdfml_ext.evaluation.search import Search
+from rdfml_ext.methods.distillation.config import DistillationConfig
+from rdfml_ext.pool import ModelPool
+from rdfml_ext.pool.cuts import Cut, default_cut, patch_size, whole_macs
+
+# Doubling a teacher's cost halves the images that it can label, so it must gain this many points.
+_THRIFT = 2.5
+# A teacher this many points behind the best counts 1/e as much. On made-up images a large
+# teacher passes on less of its lead, so the others then count for more.
+_FALL_ON_REAL, _FALL_ON_MADE_UP = 3.0, 6.0
+# Without validation data a teacher's weight is this power of its size, which gives a ResNet-18
+# among a hundred Conv4s about the share that validation does.
+_SIZE_POWER = 2 / 3
+_NEGLIGIBLE = 0.02  # Teachers are dropped that weigh less than this, each and together.
+_LEAST_IMAGES, _MOST_IMAGES = 256, 3072  # in a round
+_MOST_PIXELS = 160_000_000  # in all rounds, which the run keeps at three bytes each
+
+
+class Labeller(NamedTuple):
+    weight: float
+    macs: int
+    cut: Cut | None = None  # None runs it whole, for its features and its predictions
+
+
+class Panel:
+    """Sorts a pool's teachers into small and large, and chooses the labellers among them.
+
+    Attributes:
+        small: The teachers that are cheap enough to run whole, and have a head to be inverted by.
+        labellers: By index in the pool, once they are chosen.
+    """
+
+    def __init__(
+        self,
+        pool: ModelPool,
+        eligible: Sequence[int],
+        config: DistillationConfig,
+        device: torch.device,
+    ) -> None:
+        self.pool, self.eligible, self.config, self.device = pool, eligible, config, device
+        self._macs: dict[tuple[int, int], int] = {}
+        self.small = [
+            index
+            for index in eligible
+            if pool[index].facts.num_classes > 1
+            and (not config.choose or self._whole_macs(index) <= config.large_macs)
+        ]
+        self.labellers: dict[int, Labeller] = {}
+
+    def _whole_macs(self, index: int) -> int:
+        teacher = self.pool[index]
+        if teacher.family not in self._macs:
+            self._macs[teacher.family] = whole_macs(self.pool.load(index, self.device))
+        return self._macs[teacher.family]
+
+    def choose(
+        self, shares: Tensor, val: ImageSet | None, size: int, real_images: bool, seed: int
+    ) -> dict[int, Labeller]:
+        """`shares` are the selector's probabilities, with their ties broken."""
+        config = self.config
+        if not config.choose:
+            likeliest = shares.topk(min(config.labellers, len(self.eligible))).indices.tolist()
+            return {index: Labeller(1.0, self._whole_macs(index)) for index in sorted(likeliest)}
+        budget = config.labelling_macs / (config.rounds * _LEAST_IMAGES)
+        found = (
+            self._by_size(size, budget)
+            if val is None
+            else self._by_score(val, size, budget, real_images, seed)
+        )
+        if not found:
+            raise InputError("no teacher gives finite features within labelling_macs")
+        ranked = sorted(found, key=lambda index: (-found[index].weight, -float(shares[index])))
+        weights = torch.tensor([found[index].weight for index in ranked], dtype=torch.float64)
+        rest = weights.flip(0).cumsum(0).flip(0)
+        counts = (rest > _NEGLIGIBLE * rest[0]) | (weights > _NEGLIGIBLE * weights[0])
+        kept, spent = {}, 0
+        for index in ranked[: min(config.labellers, int(counts.sum()))]:
+            cost = found[index].macs if found[index].cut else 0
+            if spent + cost <= budget:
+                kept[index] = found[index]._replace(weight=found[index].weight / float(rest[0]))
+                spent += cost
+        return dict(sorted(kept.items()))
+
+    def _labeller(self, index: int, weight: float, cut: Cut | None) -> Labeller:
+        if cut is None or index in self.small:
+            return Labeller(weight, self._whole_macs(index))
+        return Labeller(weight, cut.macs, cut)
+
+    def _by_score(
+        self, val: ImageSet, size: int, budget: float, real_images: bool, seed: int
+    ) -> dict[int, Labeller]:
+        search = Search(
+            self.pool,
+            val,
+            size=size,
+            max_macs=budget,
+            thrift=_THRIFT,
+            keep=4,
+            seed=seed,
+            device=self.device,
+        )
+        ranked = search.run(self.eligible, whole=self.small)
+        fall = _FALL_ON_REAL if real_images else _FALL_ON_MADE_UP
+        gaps = [ranked[0].accuracies.mean - candidate.accuracies.mean for candidate in ranked]
+        return {
+            c.member: self._labeller(c.member, math.exp(-gap / fall), c.cut)
+            for c, gap in zip(ranked, gaps, strict=True)
+        }
+
+    def _by_size(self, size: int, budget: float) -> dict[int, Labeller]:
+        """A network sees the images at twice their size, and a transformer at about 100 pixels."""
+        found, cuts = {}, dict[tuple[int, int], Cut | None]()
+        for index in self.eligible:
+            teacher = self.pool[index]
+            if index not in self.small and teacher.family not in cuts:
+                model = self.pool.load(index, self.device)
+                has_patches = patch_size(model) > 4
+                cuts[teacher.family] = default_cut(model, max(2 * size, 100 * has_patches), budget)
+            if index in self.small or cuts[teacher.family]:
+                weight = teacher.facts.nbytes**_SIZE_POWER
+                found[index] = self._labeller(index, weight, cuts.get(teacher.family))
+        return found
+
+    def images_per_round(self, labellers: Sequence[int], size: int) -> int:
+        config = self.config
+        if config.images_per_round is not None:
+            return config.images_per_round
+        macs = max(1, sum(self.labellers[index].macs for index in labellers))
+        affordable = min(config.labelling_macs / macs, _MOST_PIXELS / size**2) / config.rounds
+        # More than the student will see twice would be wasted.
+        useful = config.steps * config.batch / (2 * config.rounds)
+        return math.ceil(min(max(affordable, _LEAST_IMAGES), _MOST_IMAGES, useful))
+
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each large labeller, and one for the small ones together."""
+        total = sum(labeller.weight for labeller in self.labellers.values())
+        groups = [(self.pool[i].name, [one]) for i, one in self.labellers.items() if one.cut]
+        if small := [one for one in self.labellers.values() if not one.cut]:
+            groups.append((f"{len(small)} run whole", small))
+        return [
+            {
+                "teacher": name,
+                "layer": str(own[0].cut or ""),
+                "pixels": own[0].cut.size if own[0].cut else "",
+                "million multiply-adds": round(sum(one.macs for one in own) / 1e6, 1),
+                "weight": f"{sum(one.weight for one in own) / total:.0%}",
+            }
+            for name, own in groups
+        ]
+
+    def state_dict(self) -> dict[Any, Any]:
+        return dict(self.labellers)
+
+    def load_state_dict(self, state: Mapping[Any, Any]) -> None:
+        self.labellers = {
+            index: Labeller(weight, macs, cut and Cut(*cut))
+            for index, (weight, macs, cut) in state.items()
+        }

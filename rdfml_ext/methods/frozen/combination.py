@@ -1,0 +1,71 @@
+"""Which members to put side by side, and with what weights.
+
+Only two things are chosen: how far down the ranking to go, and how fast the weights fall along it.
+So few choices cannot overfit the validation classes, and a poor member is never reached.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from rdfml_ext._support.devices import Device
+from rdfml_ext.evaluation.search import Accuracies, Search, centred
+from rdfml_ext.pool import ModelPool
+from rdfml_ext.pool.cuts import Cut, default_cut
+
+_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+# A member this many points behind the best weighs 1/e as much.
+_FALLS = (3.0, 8.0, math.inf)
+# Without validation data, members under this share of the largest one's size are left out.
+_LEAST_SIZE = 0.1
+
+
+class Part(NamedTuple):
+    member: int
+    cut: Cut
+    share: float  # of the embedding's squared length
+
+
+class Combination(NamedTuple):
+    parts: list[Part]
+    accuracies: Accuracies | None = None
+
+    @property
+    def macs(self) -> int:
+        return sum(part.cut.macs for part in self.parts)
+
+
+def combinations(search: Search, max_macs: float) -> Iterator[Combination]:
+    """For each count of the best members that the budget allows, their best weighting."""
+    members, spent = [], 0
+    for candidate in search.ranked():
+        if candidate.member in search.features and spent + candidate.cut.macs <= max_macs:
+            members.append(candidate)
+            spent += candidate.cut.macs
+    units = [centred(search.features[candidate.member]) for candidate in members]
+    grams = torch.stack([unit @ unit.T for unit in units])
+    scores = torch.tensor([candidate.accuracies.mean for candidate in members])
+    for count in sorted({min(count, len(members)) for count in _COUNTS} | {len(members)}):
+        weightings = [(scores[:count] / fall).softmax(0) for fall in _FALLS]
+        scored = [(search.score(torch.tensordot(w, grams[:count], 1)), w) for w in weightings]
+        accuracies, shares = max(scored, key=lambda pair: pair[0].mean)
+        parts = zip(members, shares.tolist(), strict=False)
+        yield Combination([Part(c.member, c.cut, share) for c, share in parts], accuracies)
+
+
+def default_combination(
+    pool: ModelPool, members: Sequence[int], max_macs: float, most: int, device: Device
+) -> Combination:
+    """With no images to choose by: the largest models, equally, for as long as the budget lasts."""
+    ranked = sorted(members, key=lambda member: -pool[member].facts.nbytes)
+    chosen: list[tuple[int, Cut]] = []
+    for member in ranked:
+        small = chosen and pool[member].facts.nbytes < _LEAST_SIZE * pool[chosen[0][0]].facts.nbytes
+        if small or len(chosen) == most:
+            break
+        cut = default_cut(pool.load(member, torch.device(device)), 224, max_macs)
+        if cut is not None and sum(own.macs for _, own in chosen) + cut.macs <= max_macs:
+            chosen.append((member, cut))
+    return Combination([Part(member, cut, 1 / len(chosen)) for member, cut in chosen])

@@ -1,0 +1,253 @@
+"""Choosing, tracing and storing a frozen encoder."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+import torch
+from msgspec import Meta
+from torch import Tensor, nn
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Device
+from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.registry import register
+from rdfml_ext._support.settings import NonNegative, Positive
+from rdfml_ext.data.image_set import largest_side
+from rdfml_ext.evaluation.calibration import calibration_from
+from rdfml_ext.evaluation.search import Search
+from rdfml_ext.learners import ProtoNet
+from rdfml_ext.learners.registry import describe_learner
+from rdfml_ext.methods.frozen.combination import (
+    Combination,
+    Part,
+    combinations,
+    default_combination,
+)
+from rdfml_ext.methods.pool_method import PoolMethod
+from rdfml_ext.methods.selection import Selector
+from rdfml_ext.nn.encoder import FROZEN, Encoder, EncoderSpec, describe_encoder, rebuild_encoder
+from rdfml_ext.nn.frozen_backbone import FrozenBackbone, Member
+from rdfml_ext.nn.program import Program
+from rdfml_ext.pool import ModelPool, Teacher
+from rdfml_ext.pool.cuts import CutTeacher
+from rdfml_ext.training import Config
+
+_SPEC = EncoderSpec(FROZEN, mean=(0.0,), std=(1.0,))
+
+
+@dataclass(frozen=True)
+class FrozenConfig(Config):
+    """Nothing is trained, so of the settings that all methods share, none applies.
+
+    Attributes:
+        max_macs: The most multiply-adds that one image may cost the encoder.
+        max_members: The most models that are combined.
+        thrift: The points of validation accuracy that doubling the cost must gain.
+    """
+
+    encoder: EncoderSpec = field(default_factory=lambda: _SPEC)
+    max_macs: Positive | None = None
+    max_members: Annotated[int, Meta(ge=1, le=256)] = 32
+    thrift: NonNegative = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps != 1 or self.encoder != _SPEC:
+            raise InputError("frozen features have no steps to set, and choose their own encoder")
+
+
+@register
+class FrozenFeatures(PoolMethod[FrozenConfig]):
+    """Makes an encoder from a pool's own features, with no training.
+
+    On the validation classes it chooses the members, each one's layer and input size, and their
+    weights. Each is cut off after its layer. The encoder holds their weights, and needs neither
+    the pool nor the libraries that it came from.
+
+    Args:
+        val: Labelled images of classes like those to come. Without them, it takes the largest
+            models at their last layer, or at a smaller size and an earlier layer to save cost.
+        max_macs: The most multiply-adds that one image may cost.
+
+    Attributes:
+        table: After `fit`, the accuracy and the cost of the best that was found at each cost.
+    """
+
+    name = "frozen"
+    presets: ClassVar[Mapping[str, FrozenConfig]] = dict.fromkeys(("fast", "paper"), FrozenConfig())
+
+    def __init__(
+        self,
+        pool: ModelPool,
+        val: Any = None,
+        max_macs: float | None = None,
+        *,
+        config: FrozenConfig | str = "fast",
+        select: Selector | str = "uniform",
+        seed: int = 0,
+        device: Device | None = None,
+    ) -> None:
+        config = self.resolve_config(config)
+        config = config if max_macs is None else config.replace(max_macs=max_macs)
+        super().__init__(pool, val=val, config=config, select=select, seed=seed, device=device)
+
+    def setup(self) -> None:
+        self.encoder = Encoder(_SPEC, nn.Flatten())  # Raw pixels, until the choice is made.
+        self.encoder.learner = describe_learner(ProtoNet())
+        self.table: list[dict[str, Any]] = []
+        self._scores: dict[str, float] = {}
+
+    def train_step(self) -> dict[str, float]:
+        choose = self._by_default if self.val is None else self._by_search
+        self._restore(ranks.on_first_rank(choose))
+        return {}
+
+    def _by_default(self) -> dict[str, Any]:
+        config, budget = self.config, self.config.max_macs or math.inf
+        chosen = default_combination(
+            self.pool, self.eligible(), budget, config.max_members, self.device
+        )
+        self._check_affordable(chosen.parts)
+        warnings.warn(
+            "with no validation data, layers and input sizes are defaults, and poor models cannot "
+            "be told from good ones; give labelled images (--data, val=) to have them chosen",
+            stacklevel=2,
+        )
+        encoder = self._assemble(chosen, max(part.cut.size for part in chosen.parts))
+        return _packed(encoder, self._rows([], chosen), {})
+
+    def _by_search(self) -> dict[str, Any]:
+        assert self.val is not None
+        config, budget = self.config, self.config.max_macs or math.inf
+        side = min(largest_side(self.val), max(t.input_size for t in self.eligible_teachers()))
+        search = Search(
+            self.pool,
+            self.val,
+            size=side,
+            max_macs=budget,
+            thrift=config.thrift,
+            keep=config.max_members,
+            seed=self.seed,
+            device=self.device,
+        )
+        self._check_affordable(search.run(self.eligible()))
+        found = list(combinations(search, budget))
+        chosen = max(found, key=lambda c: search.value(c.accuracies, c.macs) if c.accuracies else 0)
+        encoder = self._assemble(chosen, min(side, max(part.cut.size for part in chosen.parts)))
+        features = [search.features[part.member] for part in chosen.parts]
+        members: Any = encoder.backbone.members
+        for member, own in zip(members, features, strict=True):
+            member.centre.copy_(own.mean(0))
+        embeddings = torch.cat([m.finish(own) for m, own in zip(members, features, strict=True)], 1)
+        encoder.calibration = calibration_from(embeddings, search.images, ProtoNet())
+        singles = [Combination([Part(c.member, c.cut, 1.0)], c.accuracies) for c in search.tried]
+        assert chosen.accuracies is not None
+        rows = self._rows(singles + found, chosen, search.shots)
+        return _packed(encoder, rows, {"val_accuracy": chosen.accuracies.few_shot})
+
+    def _check_affordable(self, found: Sequence[Any]) -> None:
+        if not found and self.config.max_macs:
+            raise InputError(
+                f"max_macs is {self.config.max_macs:g}, and every model's cuts cost more"
+            )
+        if not found:
+            raise InputError("no model gives finite features")
+
+    def _assemble(self, combination: Combination, size: int) -> Encoder:
+        members = []
+        for part in combination.parts:
+            teacher, side = self.pool[part.member], part.cut.size
+            network, example = CutTeacher(teacher.load(), [part.cut]), torch.rand(3, 3, side, side)
+            try:
+                program = Program.trace(network, example[:2])
+                with torch.no_grad():
+                    [expected], got = network(example), program(example)
+                if not (got - expected).norm() <= 1e-3 * expected.norm():
+                    raise InputError("its trace gives other features than it does")
+            except (InputError, RuntimeError) as error:
+                raise InputError(f"{teacher.name} cannot be stored: {error}") from error
+            members.append(Member(program, side, got.shape[1]))
+            members[-1].weight.fill_(part.share**0.5)
+        spec = EncoderSpec(FROZEN, input_size=size, mean=_SPEC.mean, std=_SPEC.std)
+        encoder = Encoder(spec, FrozenBackbone(members))
+        encoder.learner = self.encoder.learner
+        return encoder
+
+    def _rows(
+        self, found: list[Combination], chosen: Combination, shots: int = 0
+    ) -> list[dict[str, Any]]:
+        """The chosen one, with its parts, and each other that beats all cheaper ones."""
+        shown, best = [chosen], -1.0
+        for other in sorted(found, key=lambda other: other.macs):
+            if other.accuracies and other.accuracies.mean > best:
+                best = other.accuracies.mean + 1
+                shown += [other] if other != chosen else []
+
+        def row(combination: Combination, mark: str) -> dict[str, Any]:
+            first, *others = combination.parts
+            cells = {
+                "": mark,
+                "model": f"{1 + len(others)} models" if others else self.pool[first.member].name,
+                "layer": "" if others else str(first.cut),
+                "pixels": "" if others else first.cut.size,
+                "million multiply-adds": round(combination.macs / 1e6, 1),
+            }
+            if accuracies := combination.accuracies:
+                cells["1-shot"] = round(accuracies.one_shot, 1)
+                cells[f"{shots}-shot"] = round(accuracies.few_shot, 1)
+            return cells
+
+        rows = []
+        for combination in sorted(shown, key=lambda other: other.macs):
+            rows.append(row(combination, "chosen" if combination is chosen else ""))
+            if combination is chosen and len(chosen.parts) > 1:
+                rows += [row(Combination([part]), f"  {part.share:.0%}") for part in chosen.parts]
+        return rows
+
+    def _restore(self, packed: Mapping[str, Any]) -> None:
+        self.encoder = rebuild_encoder(packed["layout"], packed["weights"], None).to(self.device)
+        self.table, self._scores = packed["table"], packed["scores"]
+
+    def validate(self) -> dict[str, float]:
+        return self._scores
+
+    def calibrate(self) -> list[tuple[int, float]]:
+        return self.encoder.calibration
+
+    def summary(self) -> dict[str, Any]:
+        return {"table": self.table}
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"encoder": {"arch": FROZEN}}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps_done": self.steps_done, **_packed(self.encoder, self.table, self._scores)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.steps_done = state["steps_done"]
+        if self.finished:
+            self._restore(state)
+
+
+def _packed(
+    encoder: Encoder, table: list[dict[str, Any]], scores: dict[str, float]
+) -> dict[str, Any]:
+    weights: dict[str, Tensor] = encoder.state_dict()
+    return {
+        "layout": describe_encoder(encoder),
+        "weights": weights,
+        "table": table,
+        "scores": scores,
+    }
+
+
+def published_encoder(name: str) -> Encoder:
+    """A published model's own features, at its own input size or at 224 pixels if that is less."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "with no validation data")
+        return FrozenFeatures(ModelPool([Teacher.from_name(name)]), device="cpu").fit(
+            progress=False
+        )

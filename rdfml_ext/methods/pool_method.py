@@ -1,0 +1,77 @@
+"""What the methods that learn from a pool have in common."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+
+from rdfml_ext._support.devices import Device
+from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.seeds import derive_seed
+from rdfml_ext.inversion import RecoveredTask, Recovery
+from rdfml_ext.methods.selection import Selector, make_selector
+from rdfml_ext.pool import ModelPool, Teacher
+from rdfml_ext.training import Config, Method
+from rdfml_ext.training.method import validation_images
+
+C = TypeVar("C", bound=Config)
+
+
+class PoolMethod(Method[C]):
+    """A `Method` that learns from a pool of models.
+
+    Args:
+        val: Labelled images of other classes. They pick the best checkpoint and inform ROSY, and
+            are never trained on.
+        select: Who picks the teachers: "uniform", "rosy" or a `Selector`.
+        screening: Whether "rosy" starts from an audit of the pool.
+    """
+
+    def __init__(
+        self,
+        pool: ModelPool,
+        *,
+        val: Any = None,
+        config: C | str = "fast",
+        select: Selector | str = "uniform",
+        screening: bool = True,
+        student: nn.Module | None = None,
+        seed: int = 0,
+        device: Device | None = None,
+    ) -> None:
+        if not isinstance(pool, ModelPool):
+            raise InputError(f"pool must be a ModelPool, not {type(pool).__name__}")
+        config, val = self.resolve_config(config), validation_images(val)
+        self.pool, self.selector = pool, make_selector(select, pool, val, screening, device)
+        super().__init__(val=val, config=config, student=student, seed=seed, device=device)
+
+    def eligible(self) -> list[int]:
+        """The teachers that the selector may pick."""
+        return self.selector.probabilities.nonzero()[:, 0].tolist()
+
+    def eligible_teachers(self) -> Iterator[Teacher]:
+        return (self.pool[index] for index in self.eligible())
+
+    def select(self, count: int) -> list[int]:
+        """The indices of `count` teachers for this step, the same on every rank."""
+        return self.selector.select(count, self.rng("select", per_rank=False))
+
+    def reward(self, teachers: Sequence[int]) -> None:
+        """Tell a selector that learns how well the encoder does after training on `teachers`."""
+        if self.selector.learns:
+            self.selector.update(teachers, self.val_accuracy() / 100)
+
+    def recover(self, recovery: Recovery, teachers: Sequence[int]) -> list[RecoveredTask]:
+        """One task of images from each of `teachers`, at the encoder's input size."""
+        seed, size = derive_seed(self.seed, "recover", self.steps_done), self.encoder.input_size
+        return recovery(self.pool, teachers, size, seed, self.device, self.config.precision)
+
+    def describe(self) -> dict[str, Any]:
+        own = {"pool": self.pool.describe(), "selector": self.selector.describe()}
+        return super().describe() | own
+
+    def summary(self) -> dict[str, Any]:
+        if not self.selector.learns:
+            return {}
+        shares = self.selector.probabilities.tolist()
+        return {"teacher_probabilities": [round(share, 6) for share in shares]}

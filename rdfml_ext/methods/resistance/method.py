@@ -1,0 +1,187 @@
+"""RESISTANCE's training step."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Device
+from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.registry import register
+from rdfml_ext.data import ImageSet, Splits, sample_episodes
+from rdfml_ext.data.image_set import check_disjoint
+from rdfml_ext.inversion import Recovery, recover_images
+from rdfml_ext.methods.resistance.adversaries import SINGLE_STEP, make_adversary
+from rdfml_ext.methods.resistance.config import PAPER, ResistanceConfig
+from rdfml_ext.methods.resistance.learners import LEARNERS, Episode
+from rdfml_ext.methods.resistance.perturbations import GlobalPerturbations
+from rdfml_ext.methods.resistance.unifiers import UNIFIERS, SingleLearner
+from rdfml_ext.methods.robustness import robust_accuracy
+from rdfml_ext.methods.selection import make_selector
+from rdfml_ext.nn import Encoder
+from rdfml_ext.nn.augment import shift_and_flip
+from rdfml_ext.pool import ModelPool
+from rdfml_ext.pool.pool import require_logits
+from rdfml_ext.training import Method, Updater
+from rdfml_ext.training.method import Stateful
+
+
+@register
+class Resistance(Method[ResistanceConfig]):
+    """Trains an adversarially robust few-shot encoder on labelled images.
+
+    Args:
+        train: The base classes: labelled images, or a `ModelPool` to recover them from.
+        select: With a pool, "rosy" leaves out the models that an audit rejects. Images are
+            recovered once, so there are no rewards for ROSY to learn from.
+        screening: Without it, "rosy" does nothing.
+
+    Other arguments are `Method`'s.
+    """
+
+    name = "resistance"
+    presets: ClassVar[Mapping[str, ResistanceConfig]] = {"fast": ResistanceConfig(), "paper": PAPER}
+
+    def __init__(
+        self,
+        train: Any,
+        *,
+        val: Any = None,
+        config: ResistanceConfig | str = "fast",
+        select: str = "uniform",
+        screening: bool = True,
+        student: nn.Module | None = None,
+        seed: int = 0,
+        device: Device | None = None,
+    ) -> None:
+        config, self.pool = self.resolve_config(config), None
+        if isinstance(train, ModelPool):
+            selector = make_selector(select, train, val, screening, device)
+            self.pool, self._selection = train, selector.describe()
+            shares = zip(train, selector.probabilities, strict=True)
+            self._teachers = ModelPool(teacher for teacher, share in shares if share > 0)
+            if selector.learns and not selector.vetted:
+                warnings.warn("with --no-screening, resistance uses every model", stacklevel=2)
+        else:
+            self.train = ImageSet.of(train)
+            if select != "uniform" or not screening:
+                warnings.warn("--select and --no-screening need a --pool", stacklevel=2)
+        super().__init__(val=val, config=config, student=student, seed=seed, device=device)
+
+    @classmethod
+    def variant(cls, name: str, robust: bool = True) -> Mapping[str, Any]:
+        return {} if robust else {"attack": "none"}
+
+    @classmethod
+    def inputs(cls, pool: ModelPool | None, data: Splits | None) -> dict[str, Any]:
+        if pool is None and data is None:
+            raise InputError(f"{cls.name} needs --data or --pool")
+        if pool is None:
+            return super().inputs(None, data)
+        return {"train": pool, **({"val": data.val} if data and "val" in data else {})}
+
+    def setup(self) -> None:
+        config, kinds = self.config, LEARNERS[self.config.learners]
+        self.unifier = (UNIFIERS[config.unify] if len(kinds) > 1 else SingleLearner)(
+            self, len(kinds)
+        )
+        self.encoder = self.unifier.encoder
+        if self.pool is not None:
+            self.train = self._recovered_images()
+        self.train.require(2, config.shots + config.queries, "the training data")
+        check_disjoint({"train": self.train.classes, "val": self.val.classes if self.val else []})
+        classes = len(self.train.classes)
+        self.learners = {
+            kind.name: kind(encoder, config, classes, self.seed)
+            for kind, encoder in zip(kinds, self.unifier.sources, strict=True)
+        }
+        self.updates = {
+            name: Updater(learner.trained, config.optimisation, config.steps)
+            for name, learner in self.learners.items()
+        }
+        self.adversary = make_adversary(config)
+        self.perturbations: GlobalPerturbations | None = None
+        if config.global_perturbation and config.attack == "pgd":
+            self.perturbations = GlobalPerturbations(classes, self.encoder.input_size, self.device)
+
+    @property
+    def encoders(self) -> dict[str, Encoder]:
+        """The learners' encoders, under "similarity" and "concept"."""
+        return {name: learner.encoder for name, learner in self.learners.items()}
+
+    @property
+    def total_steps(self) -> int:
+        return self.config.steps + self.unifier.closing_steps
+
+    def train_step(self) -> dict[str, float]:
+        config, step, episode = self.config, self.steps_done, self._draw_episode()
+        if step >= config.steps and self.unifier.closing_steps:
+            with self.autocast():
+                loss = self.unifier.closing_loss(episode.images[:, config.shots :].flatten(0, 1))
+            return {"loss": self.unifier.updates["unified"](loss, step - config.steps)}
+
+        with self.autocast():
+            episode = self._with_global_perturbations(episode)
+            losses = {
+                name: learner.losses(episode, self.adversary, self.rng(name))
+                for name, learner in self.learners.items()
+            }
+        divergences = torch.stack([robust.detach() for _, robust in losses.values()])
+        ranks.average([divergences])
+        factors, metrics = self.unifier.rate_factors(divergences.tolist()), {}
+        for (name, (natural, robust)), factor in zip(losses.items(), factors, strict=True):
+            loss = natural + config.robust_weight * robust
+            metrics[f"{name}_loss"] = self.updates[name](loss, step, factor)
+        self.unifier.after_step(step)
+        return metrics
+
+    def _draw_episode(self) -> Episode:
+        config, rng = self.config, self.rng("episode")
+        ways = min(config.ways, len(self.train.classes))
+        drawn = sample_episodes(self.train.members, 1, ways, config.shots + config.queries, 0, rng)
+        images = self.train.load(drawn.support.view(ways, -1), self.encoder.input_size)
+        images = shift_and_flip(images.to(self.device), rng, config.flip)
+        return Episode(drawn.classes[0].to(self.device), images)
+
+    def _with_global_perturbations(self, episode: Episode) -> Episode:
+        if self.perturbations is None:
+            return episode
+        config, classes, images = self.config, episode.classes, episode.images
+        encoders, queries = self.unifier.encoders_in_training(), images[:, config.shots :]
+        self.perturbations.advance(encoders, queries, classes, config.step_size, config.eps)
+        return Episode(classes, images, images + self.perturbations.deltas[classes, None])
+
+    def _recovered_images(self) -> ImageSet:
+        config = self.config
+        require_logits(self._teachers, self.name)
+        per_class = max(Recovery.per_class, config.shots + config.queries)
+        return recover_images(
+            self._teachers,
+            Recovery(per_class=per_class, flip=config.flip),
+            size=self.encoder.input_size,
+            seed=self.seed,
+            device=self.device,
+            precision=config.precision,
+        )
+
+    def validate(self) -> dict[str, float]:
+        scores, eps = super().validate(), self.config.eps
+        single_step = self.config.attack in SINGLE_STEP
+        if self.adversary is not None and self.val is not None:
+            scores["val_robust"] = robust_accuracy(self.encoder, self.val, eps, single_step)
+        elif single_step:  # Only for its warning.
+            robust_accuracy(self.encoder, self.train, eps, single_step)
+        return scores
+
+    def describe(self) -> dict[str, Any]:
+        description = super().describe() | {"train": self.train.describe()}
+        if self.pool is not None:
+            description |= {"pool": self.pool.describe(), "selector": self._selection}
+        return description
+
+    def parts(self) -> Mapping[str, Stateful]:
+        optional = {"perturbations": self.perturbations} if self.perturbations else {}
+        return {"encoder": self.encoder, **self.updates, **self.unifier.updates, **optional}

@@ -1,0 +1,107 @@
+"""TEAPOT's settings."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.settings import Count, Several, Share, Size, formerly
+from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery
+from rdfml_ext.learners import Anil, Learner, Maml, ProtoNet
+from rdfml_ext.nn.encoder import EncoderSpec
+from rdfml_ext.training import Config, Optimisation
+
+# Replay learns the images' labels, so it gains more from careful images than from many.
+_PYRAMID = PyramidImages(steps=40, lr=0.2, betas=(0.5, 0.99))
+
+
+@formerly(teachers_a_step="teachers_per_step")
+@dataclass(frozen=True)
+class TeapotConfig(Config):
+    """The defaults are the `fast` preset.
+
+    Attributes:
+        learner: How the encoder adapts to a task.
+        teachers_per_step: Tasks recovered in one teacher-guided step.
+        opening_tasks, opening_every: Until `opening_tasks` are recovered, new tasks come every
+            `opening_every` steps.
+        check_every, patience: After that, validation runs every `check_every` steps, and new tasks
+            come after `patience` checks without a gain; with no validation data, as if none gained.
+        task_budget: No more tasks are recovered than this.
+        memory_tasks: The bank's capacity.
+        replay_tasks, ways, shots, queries: The shape of a replay step.
+        together: Replayed classes come in groups of this many from one teacher. Recovered images
+            bear their teacher's style, which would otherwise be enough to tell classes apart.
+        mix: The share of replayed tasks whose features are mixed with another's.
+        blend: The share of replayed images that are blended with one from another task.
+        fade: The most by which replayed images lose colour, which recovery exaggerates.
+        interpolate: Draw replayed classes across stored tasks; otherwise replay whole tasks.
+        teacher_guided: Learn new tasks from the teacher's predictions; otherwise from hard labels.
+    """
+
+    steps: Count = 3000
+    encoder: EncoderSpec = field(default_factory=lambda: EncoderSpec(normalize=True, centre=True))
+    learner: Learner = field(default_factory=lambda: ProtoNet(scale=20.0))
+    optimisation: Optimisation = field(default_factory=lambda: Optimisation(lr=0.003))
+    recovery: Recovery = field(default_factory=lambda: Recovery(_PYRAMID, per_class=12))
+    teachers_per_step: Size = 4
+    opening_tasks: Count = 100
+    opening_every: Count = 8
+    check_every: Count = 40
+    patience: Count = 10
+    task_budget: Count = 120
+    memory_tasks: Count = 2000
+    replay_tasks: Size = 2
+    ways: Several = 15
+    together: Size = 5
+    shots: Size = 2
+    queries: Size = 2
+    mix: Share = 0.5
+    blend: Share = 1.0
+    fade: Share = 0.8
+    interpolate: bool = True
+    teacher_guided: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shots + self.queries > self.recovery.per_class:
+            raise InputError(
+                f"shots + queries is {self.shots + self.queries}, "
+                f"but recovery.per_class is only {self.recovery.per_class}"
+            )
+
+
+FAST = TeapotConfig()
+PAPER = TeapotConfig(
+    steps=60_000,
+    encoder=EncoderSpec(),
+    learner=ProtoNet(),
+    optimisation=Optimisation("adam", 1e-3, warm_up=None),
+    recovery=Recovery(GeneratorImages()),
+    opening_tasks=4,
+    check_every=1,
+    task_budget=240_000,
+    replay_tasks=4,
+    ways=5,
+    together=1,
+    shots=5,
+    queries=15,
+    blend=0.0,
+    fade=0.0,
+)
+# A linear head on top lets the encoder find the scale that suits the inner learning rate.
+_LINEAR_HEAD = {"encoder.normalize": False, "encoder.centre": False, "encoder.projection": 64}
+FOR_LEARNER: dict[tuple[str, str], dict[str, Any]] = {
+    ("fast", "protonet"): {},
+    ("fast", "anil"): {"learner": Anil(inner_lr=0.02), **_LINEAR_HEAD},
+    ("fast", "maml"): {
+        "learner": Maml(inner_lr=0.005, train_steps=2, test_steps=3, first_order=True),
+        **_LINEAR_HEAD,
+        "steps": 1500,
+        "ways": 5,
+        "shots": 3,
+        "queries": 5,
+    },
+    ("paper", "protonet"): {},
+    ("paper", "anil"): {"learner": Anil()},
+    ("paper", "maml"): {"learner": Maml()},
+}

@@ -1,0 +1,113 @@
+"""TEAPOT's two kinds of step: on new tasks, and on replayed ones."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.errors import check_choice
+from rdfml_ext._support.registry import register
+from rdfml_ext.data.images import to_floats
+from rdfml_ext.inversion import RecoveredTask
+from rdfml_ext.methods.episodic import kl_divergence, query_logits
+from rdfml_ext.methods.memory import MemoryBank
+from rdfml_ext.methods.plateau import Plateau
+from rdfml_ext.methods.pool_method import PoolMethod
+from rdfml_ext.methods.teapot.config import FAST, FOR_LEARNER, PAPER, TeapotConfig
+from rdfml_ext.nn.augment import fade_colours, mix_images, shift_and_flip
+from rdfml_ext.pool.pool import require_logits
+from rdfml_ext.training.method import Stateful
+from rdfml_ext.training.optimisation import Updater
+
+
+@register
+class Teapot(PoolMethod[TeapotConfig]):
+    """Learns a few-shot encoder from a pool of classifiers, with none of their data.
+
+    Validation classes also time the recovery of new tasks. The arguments are `PoolMethod`'s.
+    """
+
+    name = "teapot"
+    presets: ClassVar[Mapping[str, TeapotConfig]] = {"fast": FAST, "paper": PAPER}
+
+    @classmethod
+    def variant(cls, name: str, learner: str = "protonet") -> Mapping[str, Any]:
+        check_choice("learner", learner, ("protonet", "anil", "maml"))
+        return FOR_LEARNER.get((name, learner), {})
+
+    @classmethod
+    def preset(cls, name: str = "fast", learner: str = "protonet", **options: Any) -> TeapotConfig:
+        """A preset with the settings that suit the learner: "protonet", "anil" or "maml"."""
+        return super().preset(name, learner=learner, **options)
+
+    def setup(self) -> None:
+        require_logits(self.eligible_teachers(), self.name)
+        self.encoder = self.new_encoder(self.config.learner)
+        self.update = Updater(self.encoder, self.config.optimisation, self.config.steps)
+        self.memory, self.plateau = MemoryBank(self.config.memory_tasks), Plateau()
+
+    def train_step(self) -> dict[str, float]:
+        if self._wants_new_tasks():
+            teachers = self.select(self.config.teachers_per_step)
+            tasks = self.recover(self.config.recovery, teachers)
+            self.memory.add(tasks)
+            loss = self.update(self._new_task_loss(tasks), self.steps_done)
+            self.reward(teachers)
+        else:
+            loss = self.update(self._replay_loss(), self.steps_done)
+        if self._watching() and (self.steps_done + 1) % self.config.check_every == 0:
+            self.plateau.observe(-1.0 if self.val is None else self.val_accuracy())
+        return {"loss": loss, "tasks_recovered": self.memory.added}
+
+    def _watching(self) -> bool:
+        return self.config.opening_tasks <= self.memory.added < self.config.task_budget
+
+    def _wants_new_tasks(self) -> bool:
+        if self.memory.added < min(self.config.opening_tasks, self.config.task_budget):
+            return self.steps_done % self.config.opening_every == 0
+        return self._watching() and self.plateau.reached(self.config.patience)
+
+    def _new_task_loss(self, tasks: Sequence[RecoveredTask]) -> Tensor:
+        losses, shots = [], self.config.shots
+        for task in ranks.my_items(tasks):
+            images = to_floats(task.images).to(self.device)
+            with self.autocast():
+                logits, labels = query_logits(
+                    self.config.learner, self.encoder, images[None], shots
+                )
+                if self.config.teacher_guided:
+                    teacher = self.pool.load(task.teacher, self.device)
+                    taught = teacher(images[:, shots:].flatten(0, 1))[:, task.outputs]
+                    losses.append(kl_divergence(taught, logits))
+                else:
+                    losses.append(F.cross_entropy(logits, labels))
+        return torch.stack(losses).mean()
+
+    def _replay_loss(self) -> Tensor:
+        config, rng = self.config, self.rng("replay")
+        # Mixing needs a partner, so a rank's share is never a single task if the whole is not.
+        count = max(ranks.my_share(config.replay_tasks), min(2, config.replay_tasks))
+        if config.interpolate:
+            images = self.memory.interpolated(
+                count, config.ways, config.shots + config.queries, rng, config.together
+            )
+        else:
+            images = self.memory.whole(count, config.shots + config.queries, rng)
+        images = shift_and_flip(images.to(self.device), rng, config.recovery.flip)
+        beta = (math.pi / 2 * torch.rand(count, generator=rng)).sin().square()  # Beta(0.5, 0.5)
+        mix = beta * (torch.rand(count, generator=rng) < config.mix)
+        with self.autocast():
+            images = mix_images(fade_colours(images, config.fade, rng), config.blend, rng)
+            return F.cross_entropy(
+                *query_logits(config.learner, self.encoder, images, config.shots, mix)
+            )
+
+    def parts(self) -> Mapping[str, Stateful]:
+        return {name: getattr(self, name) for name in ("update", "memory", "plateau", "selector")}
+
+    def sample_images(self) -> Tensor | None:
+        return self.memory.sample()

@@ -1,0 +1,127 @@
+"""Models of Hugging Face's `transformers`, from the hub or from a folder."""
+
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from rdfml_ext._support.errors import InputError, first_line, optional_import
+from rdfml_ext._support.files import read_json_object
+from rdfml_ext._support.registry import register
+from rdfml_ext.pool.sources import Builder, TeacherSource
+
+
+def is_saved_model(folder: Path) -> bool:
+    """Whether `save_pretrained` or a Trainer wrote this folder."""
+    config = folder / "config.json"
+    return config.is_file() and "model_type" in read_json_object(config)
+
+
+@contextmanager
+def _transformers() -> Iterator[Any]:
+    """The library, without its progress bars and its reports of weights that it made up."""
+    transformers = optional_import("transformers", "huggingface")
+    logging = transformers.utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    except InputError:
+        raise
+    except Exception as error:  # A damaged folder can make its loaders raise anything.
+        raise InputError(first_line(error)) from error
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@register
+class HuggingFace(TeacherSource):
+    name = "hf"
+
+    def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            model = str(folder.resolve())
+        elif model.startswith((".", "/", "~")):
+            raise InputError("no such folder")
+        with _transformers() as transformers:
+            config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+            preprocessing = _measured(_processor(transformers, model, config))
+        return lambda: _load(model), preprocessing
+
+
+def _processor(transformers: Any, model: str, config: Any) -> Any:
+    load = transformers.AutoImageProcessor.from_pretrained
+    saved = [*Path(model).glob("*processor_config.json")]
+    if saved or not Path(model).is_dir() or config.model_type == "timm_wrapper":
+        return load(model, trust_remote_code=False)
+    # A Trainer saves the processor only if it was given one.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "preprocessor_config.json").write_text("{}")
+        processor = load(folder, config=config, trust_remote_code=False)
+    if isinstance(side := getattr(config, "image_size", None), int):
+        processor = type(processor)(size=_scaled(processor.size, side), do_center_crop=False)
+    warnings.warn(
+        f"{model} has no preprocessor_config.json, so the defaults of {type(processor).__name__} "
+        "are used; if it was trained with others, save its image processor there",
+        stacklevel=2,
+    )
+    return processor
+
+
+def _scaled(size: Any, side: int) -> dict[str, int]:
+    return {key: side for key, value in dict(size).items() if value is not None}
+
+
+def _measured(processor: Any) -> dict[str, Any]:
+    """What the processor does to plain colours. Its settings mean different things in each."""
+    colours = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
+    pixels = processor(images=colours, return_tensors="pt")["pixel_values"].double()
+    black, white, red = pixels[..., pixels.shape[-2] // 2, pixels.shape[-1] // 2]
+    std = 1 / (white - black)
+    found = {"mean": -black * std, "std": std}
+    preprocessing = {"input_size": min(pixels.shape[-2:]), "bgr": bool((red - black).argmax() == 2)}
+    for key, measured in found.items():
+        plain = getattr(processor, "do_normalize", True)
+        stated = getattr(processor, f"image_{key}", None) if plain else float(key == "std")
+        exact = stated is not None and torch.allclose(
+            measured, torch.tensor(stated).double(), atol=1e-5
+        )
+        preprocessing[key] = stated if exact else measured.tolist()
+    return preprocessing
+
+
+def _load(name: str) -> nn.Module:
+    """With its classifier if the files hold one. The library would fill in any missing layer."""
+    with _transformers() as transformers:
+        options = {"trust_remote_code": False, "output_loading_info": True}
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if (
+            type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+            and config.num_labels
+        ):
+            load = transformers.AutoModelForImageClassification.from_pretrained
+            model, report = load(name, **options)
+            if not _missing(report):
+                return model
+        model, report = transformers.AutoModel.from_pretrained(name, **options)
+    missing = _missing(report)
+    if any(key.startswith("pooler.") for key in missing):
+        model.pooler = None
+    if missing := [key for key in missing if not key.startswith("pooler.")]:
+        raise InputError(f"has no weight {missing[0]!r}, which {type(model).__name__} needs")
+    return getattr(model, "vision_model", model)
+
+
+def _missing(report: Mapping[str, Any]) -> list[str]:
+    optional = ("num_batches_tracked", "mask_token")
+    return sorted(key for key in report["missing_keys"] if not key.endswith(optional))

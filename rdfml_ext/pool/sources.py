@@ -1,0 +1,138 @@
+"""Libraries of models, which the part of a name before its colon stands for."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from rdfml_ext._support.errors import InputError, check_choice, check_count, optional_import
+from rdfml_ext._support.registry import Registry, register
+from rdfml_ext.nn.backbones import BACKBONES, MAX_CLASSES
+
+Builder = Callable[[], nn.Module]
+
+
+class TeacherSource:
+    """Gives the models named "SOURCE:MODEL", once it is decorated with `register`.
+
+    A name may come from an untrusted `pool.json`, so look it up, and never import or run it.
+
+    Attributes:
+        arguments: The keys that `arch_args` may have. They should only shape a model: others,
+            such as `pretrained`, would fetch or open files.
+    """
+
+    name: ClassVar[str]
+    arguments: ClassVar[Collection[str]] = ("num_classes",)
+
+    def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
+        """For `Teacher.from_name`: a loader of the trained model, and how to feed it.
+
+        The second holds keyword arguments of `Teacher`, with `input_size` among them.
+        """
+        raise InputError(f"{self.name} has no published models")
+
+    def architecture(self, model: str, input_size: int, **arguments: Any) -> nn.Module:
+        """For `Teacher.from_file`: the untrained model."""
+        raise InputError(f"{self.name} models load by name or from a folder, not from one file")
+
+    def infer_arguments(
+        self, model: str, keys: Collection[str], given: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        """Further arguments of `architecture`, from the keys in a checkpoint."""
+        return {}
+
+
+TEACHER_SOURCES: Registry[TeacherSource] = Registry("teacher source", TeacherSource)
+
+
+def source_of(name: str) -> tuple[TeacherSource, str]:
+    """The source and the model's own name. A name without a colon is a registered backbone's."""
+    if ":" not in name:
+        return _Backbones(), name
+    source, _, model = name.partition(":")
+    check_choice("model library", source, list(TEACHER_SOURCES))
+    return TEACHER_SOURCES[source](), model
+
+
+def _check_sizes(arguments: Mapping[str, Any]) -> None:
+    for key, value in arguments.items():
+        check_count(key, value, 1, MAX_CLASSES if key == "num_classes" else 1024)
+
+
+class _Backbones(TeacherSource):
+    name = "built-in"
+    arguments = ("width", "num_classes", "in_channels")
+
+    def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
+        prefixes = ", ".join(f"{source}:" for source in TEACHER_SOURCES)
+        raise InputError(f"the name of a model starts with its library: one of {prefixes}")
+
+    def architecture(self, model: str, input_size: int, **arguments: Any) -> nn.Module:
+        if model not in BACKBONES:
+            check_choice("arch", model, [*BACKBONES, "torchvision:NAME", "timm:NAME"])
+        return BACKBONES[model](**arguments, input_size=input_size)
+
+
+@register
+class Torchvision(TeacherSource):
+    name = "torchvision"
+    arguments = ("num_classes", "aux_logits", "transform_input")
+    _INCEPTIONS = ("googlenet", "inception_v3")
+
+    def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
+        models = optional_import("torchvision.models", "torchvision")
+        weights = models.get_model_weights(model).DEFAULT
+        recipe = weights.transforms()
+        preprocessing = {"input_size": recipe.crop_size[0], "mean": recipe.mean, "std": recipe.std}
+        return functools.partial(models.get_model, model, weights=weights), preprocessing
+
+    def architecture(self, model: str, input_size: int, **arguments: Any) -> nn.Module:
+        models = optional_import("torchvision.models", "torchvision")
+        check_choice("torchvision classifier", model, models.list_models(models))
+        for key in ("aux_logits", "transform_input"):
+            if not isinstance(arguments.get(key, False), bool):
+                raise InputError(f"{key} must be true or false, not {arguments[key]!r}")
+        _check_sizes({key: value for key, value in arguments.items() if key == "num_classes"})
+        quick = {"init_weights": False} if model in self._INCEPTIONS else {}
+        return models.get_model(model, weights=None, **quick, **arguments)
+
+    def infer_arguments(
+        self, model: str, keys: Collection[str], given: Mapping[str, Any]
+    ) -> Mapping[str, Any]:
+        if model not in self._INCEPTIONS:
+            return {}
+        if "transform_input" not in given:
+            warnings.warn(
+                f"the weights of {model} do not record transform_input, so it is off; if they "
+                "stem from torchvision's published ones, set transform_input=true in arch_args",
+                stacklevel=2,
+            )
+        return {"aux_logits": any(re.search(r"\b(aux[12]|AuxLogits)\.", key) for key in keys)}
+
+
+@register
+class Timm(TeacherSource):
+    name = "timm"
+    arguments = ("num_classes", "in_chans", "img_size")
+
+    def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
+        timm, model = optional_import("timm", "timm"), model.removeprefix("timm/")
+        config = timm.get_pretrained_cfg(model, allow_unregistered=False)
+        if config is None:
+            check_choice("timm model", model, timm.list_pretrained())
+        preprocessing = {
+            "input_size": config.input_size[-1],
+            "mean": config.mean,
+            "std": config.std,
+        }
+        return functools.partial(timm.create_model, model, pretrained=True), preprocessing
+
+    def architecture(self, model: str, input_size: int, **arguments: Any) -> nn.Module:
+        timm = optional_import("timm", "timm")
+        check_choice("timm architecture", model, timm.list_models())
+        _check_sizes(arguments)
+        return timm.create_model(model, pretrained=False, **arguments)

@@ -1,0 +1,66 @@
+"""Reading the `run.json` of an earlier format as the current one. Files are left as they are."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_KINDS = {
+    "ProtoNet": "protonet",
+    "LogisticRegression": "logistic",
+    "Anil": "anil",
+    "Maml": "maml",
+    "FineTune": "finetune",
+    "Ensemble": "ensemble",
+    "PyramidImages": "pyramid",
+    "GeneratorImages": "generator",
+}
+_RENAMED = {
+    "tasks_a_step": "tasks_per_step",
+    "teachers_a_step": "teachers_per_step",
+    "images_a_round": "images_per_round",
+    "labellers_a_round": "labellers_per_round",
+    "least_tasks": "min_tasks",
+}
+# For the settings that format 1 lacks, the values that give its behaviour.
+_ADDED: dict[str, dict[str, Any]] = {"distill": {"choose": False}}
+
+
+def migrate(description: dict[str, Any]) -> dict[str, Any]:
+    if description["format"] > 1:
+        return description
+    config = _ADDED.get(description["method"], {}) | _settings(description["config"])
+    # Format 1 did not record the preset, but these two options can be told from the settings.
+    preset = {}
+    if isinstance(learner := config.get("learner"), dict):
+        preset["learner"] = learner.get("kind")
+    if description["method"] == "distill":
+        preset["robust"] = bool(config.get("robust_weight"))
+    encoder = _settings(description["encoder"])
+    added = (
+        {"images": [{"source": "recovered", "share": 1.0}]}
+        if description["method"] == "distill"
+        else {}
+    )
+    return description | {"config": config, "encoder": encoder, "preset": preset} | added
+
+
+def _settings(stored: dict[str, Any], swappable: bool = False) -> dict[str, Any]:
+    """Format 1 gave every part's class name as its "kind"."""
+    result = {
+        _RENAMED.get(key, key): (
+            _settings(value, key in ("learner", "images")) if isinstance(value, dict) else value
+        )
+        for key, value in stored.items()
+        if key != "kind"
+    }
+    kind = stored.get("kind")
+    return result | {"kind": _KINDS[kind]} if swappable and str(kind) in _KINDS else result
+
+
+def corrections(stored: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
+    """What a resumed run does differently from the release that began it."""
+    if stored["format"] > 1:
+        return
+    if stored["method"] == "dro" and given["selector"]["name"] == "Rosy":
+        yield "DRO rewards ROSY from here on, which it did not when this run began"
+    if stored["method"] == "resistance" and "pool" in given:
+        yield "the images that RESISTANCE recovers now follow its flip and precision settings"
