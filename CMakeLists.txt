@@ -17,13 +17,7 @@ endif()
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-
-# In an isolated build, pip puts pybind11 where CMake does not search.
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import pybind11; print(pybind11.get_cmake_dir(), end='')"
-  OUTPUT_VARIABLE pybind11_hint COMMAND_ERROR_IS_FATAL ANY)
-find_package(pybind11 CONFIG REQUIRED HINTS "${pybind11_hint}")
+find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 # find_package(Torch) aborts on a CUDA torch without a toolkit, so ask Python where torch lies.
 execute_process(
@@ -97,8 +91,7 @@ if(RDFML_CUDA AND CMAKE_CUDA_COMPILER)
   string(REPLACE ";" " " cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
 endif()
 
-# Torch's include path stays off this target: its bundled pybind11 rejects the target macro.
-pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
+Python_add_library(_C MODULE USE_SABI 3.11 WITH_SOABI csrc/module.cpp)
 target_link_libraries(_C PRIVATE rdfml_isa)
 target_compile_definitions(
   _C PRIVATE RDFML_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"

@@ -48,7 +48,8 @@ def train(
         "GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
         "parameters": sum(parameter.numel() for parameter in encoders["LAST"].parameters()),
     }
-    facts |= {"validation": f"{score:.1f}" for score in list(subject.validate().values())[:1]}
+    if score := subject.validate().get("val_accuracy"):
+        facts["validation"] = f"{score:.1f}"
     with counting_macs() as macs:
         encoders["LAST"](blank_image(encoders["LAST"].input_size, lab.device))
         facts["million multiply-adds"] = f"{macs() / 1e6:.1f}"

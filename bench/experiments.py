@@ -283,7 +283,9 @@ SUITES: dict[str, dict[str, Experiment]] = {
         "ResNet-18 and 168 Conv4s, 120M": Experiment(
             published(rx.FrozenFeatures, RESNET, folders=_ALL_CONV4S, changes=_BOUND)
         ),
-        "ResNet-18 and DINOv2": Experiment(published(rx.FrozenFeatures, RESNET, DINO), per_class=60),
+        "ResNet-18 and DINOv2": Experiment(
+            published(rx.FrozenFeatures, RESNET, DINO), per_class=60
+        ),
         "100 Conv4s": Experiment(published(rx.FrozenFeatures, folders=_CONV4S)),
         "168 Conv4s": Experiment(published(rx.FrozenFeatures, folders=_ALL_CONV4S)),
     },

@@ -48,11 +48,15 @@ def _traffic(*inputs: Tensor, rereads: int) -> Callable[[bool], object]:
     return floor
 
 
-def _bn_case(shape: tuple[int, ...], layout: str, device: torch.device, dtype: torch.dtype) -> Case:
+def _bn_case(
+    shape: tuple[int, ...], layout: str, device: torch.device, dtype: torch.dtype, kind: str = "l2"
+) -> Case:
     x = torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
     running_mean, running_var = torch.rand(2, shape[1], device=device)
 
     def distance(var: Tensor, mean: Tensor) -> Tensor:
+        if kind == "squared":
+            return (mean - running_mean).square().sum() + (var - running_var).square().sum()
         return (mean - running_mean).norm() + (var - running_var).norm()
 
     def hook(x: Tensor) -> Tensor:
@@ -69,11 +73,11 @@ def _bn_case(shape: tuple[int, ...], layout: str, device: torch.device, dtype: t
         "two passes": two_passes,
     }
     ours = functools.partial(
-        rx.ops.bn_stat_loss, running_mean=running_mean, running_var=running_var
+        rx.ops.bn_stat_loss, running_mean=running_mean, running_var=running_var, distance=kind
     )
     to_compile = ["two passes", "var_mean"]
     return Case(
-        "BN loss",
+        "BN loss" if kind == "l2" else "BN loss, squared",
         f"{'x'.join(map(str, shape))} {layout}",
         [x],
         ours,
@@ -116,6 +120,96 @@ def _proto_case(
     )
 
 
+def _proto_form_case(
+    form: str, tasks: int, ways: int, features: int, device: torch.device, dtype: torch.dtype
+) -> Case:
+    """Tasks that are padded, or have soft labels, or share their labels under the dot product."""
+    support, query = (
+        torch.randn(tasks, ways * n, features, device=device, dtype=dtype) for n in (5, 15)
+    )
+    labels = torch.arange(ways, device=device).repeat(5)
+    own_ways = torch.randint(ways // 2 + 1, ways + 1, (tasks, 1), device=device)
+    mask = (labels < own_ways) & (torch.rand(tasks, 5 * ways, device=device) < 0.8)
+    soft = torch.randn(tasks, 5 * ways, ways, device=device).softmax(-1).to(dtype)
+
+    def logits(
+        support: Tensor, query: Tensor, shares: Tensor | None = None, *, expand: bool
+    ) -> Tensor:
+        members = F.one_hot(labels, ways).to(dtype) if shares is None else shares
+        if form == "padded":
+            members, support = members * mask[..., None], support.where(mask[..., None], 0)
+        sizes = members.sum(-2, keepdim=True)
+        centres = (members / sizes.clamp_min(1e-6)).mT @ support
+        if form == "dot":
+            return query @ centres.mT if expand else (query[:, :, None] * centres[:, None]).sum(-1)
+        if expand:
+            squares = query.square().sum(-1)[:, :, None] + centres.square().sum(-1)[:, None]
+            found = torch.baddbmm(squares, query, centres.mT, beta=-1, alpha=2)
+        else:
+            found = -(query[:, :, None] - centres[:, None]).square().sum(-1)
+        return found.masked_fill(sizes == 0, -torch.inf) if form == "padded" else found
+
+    def ours(support: Tensor, query: Tensor, labels: Tensor = labels) -> Tensor:
+        metric, own = "dot" if form == "dot" else "sqeuclidean", mask if form == "padded" else None
+        return rx.ops.proto_logits(
+            support, labels, query, ways, metric, check_labels=False, mask=own
+        )
+
+    eager: dict[str, Function] = {
+        "differences": lambda *inputs: logits(*inputs, expand=False),
+        "expansion": lambda *inputs: logits(*inputs, expand=True),
+    }
+    return Case(
+        "prototypes, other forms",
+        f"{form}, {tasks} tasks, {ways}-way, {features} features",
+        [support, query, *[soft] * (form == "soft")],
+        ours,
+        eager,
+        list(eager),
+        _traffic(query, support, rereads=1 + (form == "soft")),
+    )
+
+
+def _step_traffic(inputs: list[Tensor]) -> Callable[[bool], object]:
+    tensors = *inputs, torch.zeros_like(inputs[0])
+    words = [t.as_strided((t.numel(),), (1,)).view(torch.float32) for t in tensors]
+    return lambda _: torch.addcmul(*words[:3], out=words[3])
+
+
+def _pgd_tensor_case(
+    shape: tuple[int, ...], layout: str, norm: str, device: torch.device, dtype: torch.dtype
+) -> Case:
+    """Normalised images: bounds by channel, and a radius by channel (linf) or by sample (l2)."""
+    inputs = [
+        torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
+        for _ in range(3)
+    ]
+    std = 0.2 + 0.1 * torch.rand(3, 1, 1, device=device, dtype=dtype)
+    low, high = -0.5 / std, 0.5 / std
+    eps = EPS / std if norm == "linf" else torch.rand(shape[0], 1, 1, 1, device=device, dtype=dtype)
+    step = eps / 4
+
+    def linf(adv: Tensor, clean: Tensor, grad: Tensor) -> Tensor:
+        offset = adv.addcmul(grad.sign(), step).sub_(clean).clamp_(-eps, eps)
+        return offset.add_(clean).clamp_(low, high)
+
+    def l2(adv: Tensor, clean: Tensor, grad: Tensor) -> Tensor:
+        length = functools.partial(torch.linalg.vector_norm, dim=(1, 2, 3), keepdim=True)
+        offset = (adv - clean).addcmul_(grad, step / length(grad))
+        return offset.mul_((eps / length(offset)).clamp_max(1)).add_(clean).clamp_(low, high)
+
+    return Case(
+        "PGD step, tensors",
+        f"{'x'.join(map(str, shape))} {layout} {norm}",
+        inputs,
+        functools.partial(rx.ops.pgd_step, step_size=step, eps=eps, norm=norm, bounds=(low, high)),
+        {"in place": linf if norm == "linf" else l2},
+        ["in place"],
+        _step_traffic(inputs),
+        False,
+    )
+
+
 def _pgd_case(
     shape: tuple[int, ...], layout: str, norm: str, device: torch.device, dtype: torch.dtype
 ) -> Case:
@@ -123,7 +217,6 @@ def _pgd_case(
         torch.rand(shape, device=device, dtype=dtype).contiguous(memory_format=LAYOUTS[layout])
         for _ in range(3)
     ]
-    out = torch.zeros_like(inputs[0])
 
     def linf(adv: Tensor, clean: Tensor, grad: Tensor) -> Tensor:
         return (
@@ -137,7 +230,6 @@ def _pgd_case(
 
     eager: dict[str, Function] = {"in place": linf if norm == "linf" else l2, **_foolbox_step(norm)}
     ours = functools.partial(rx.ops.pgd_step, step_size=STEP, eps=EPS, norm=norm)
-    words = [t.as_strided((t.numel(),), (1,)).view(torch.float32) for t in (*inputs, out)]
     label = f"{'x'.join(map(str, shape))} {layout} {norm}"
     return Case(
         "PGD step",
@@ -146,7 +238,7 @@ def _pgd_case(
         ours,
         eager,
         ["in place"],
-        lambda _: torch.addcmul(*words[:3], out=words[3]),
+        _step_traffic(inputs),
         False,
     )
 
@@ -173,8 +265,13 @@ def cases(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
     maps = (100, 32, 32, 32), (100, 32, 8, 8), (batch, 64, 112, 112), (batch, 2048, 7, 7)
     for shape, layout in itertools.product(maps, LAYOUTS):
         yield _bn_case(shape, layout, device, dtype)
+    for shape, layout in zip(maps, itertools.cycle(LAYOUTS), strict=False):
+        yield _bn_case(shape, layout, device, dtype, "squared")
     for sizes in (4, 5, 128), (4, 5, 1600), (600, 5, 640), (4, 20, 2048):
         yield _proto_case(*sizes, device, dtype)
+    for form, sizes in itertools.product(("padded", "soft", "dot"), ((4, 5, 1600), (600, 5, 640))):
+        yield _proto_form_case(form, *sizes, device, dtype)
     images = (75, 3, 32, 32), (75, 3, 84, 84), (batch, 3, 224, 224)
     for shape, layout, norm in itertools.product(images, LAYOUTS, ("linf", "l2")):
         yield _pgd_case(shape, layout, norm, device, dtype)
+        yield _pgd_tensor_case(shape, layout, norm, device, dtype)

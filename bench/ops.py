@@ -1,6 +1,7 @@
 """Each op beside eager PyTorch, torch.compile and the memory floor. Writes JSON, tables, a plot."""
 
 import argparse
+import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ def summary(results: list[dict[str, Any]], op: str) -> dict[str, str]:
         "BN loss": "eager: DeepInversion hook",
         "prototypes": "eager: cdist",
         "PGD step": "eager: Foolbox",
-    }[op]
+    }.get(op, "none")
     for column, kind in (
         ("best eager", "eager"),
         ("best torch.compile", "compile"),
@@ -104,7 +105,7 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
-    parser.add_argument("--op", action="append", choices=["BN loss", "prototypes", "PGD step"])
+    parser.add_argument("--op", action="append", help="a pattern that the op's name must match")
     parser.add_argument("--dtype", action="append", choices=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
@@ -123,7 +124,7 @@ def main() -> None:
     torch.manual_seed(0)
     for dtype in arguments.dtype or ["float32", "bfloat16"]:
         for case in cases(device, getattr(torch, dtype)):
-            if arguments.op and case.op not in arguments.op:
+            if arguments.op and not any(re.search(op, case.op) for op in arguments.op):
                 continue
             for backward in (False, True)[: 1 + case.differentiable]:
                 field = contenders(case, backward, device, not arguments.no_compile)

@@ -64,7 +64,7 @@ def ranks(folder: Path, data: Path) -> list[dict[str, object]]:
     seconds: dict[str, list[float]] = {}
     for count in 1, 2:
         pool, run = folder / f"pool-{count}", folder / f"run-{count}"
-        short = ["--set=least_tasks=40", "--set=steps=1000", "--set=rounds=4"]
+        short = ["--set=min_tasks=40", "--set=steps=1000", "--set=rounds=4"]
         for name, arguments in {
             "pretrain": ["pretrain", "--data", data, "--out", pool, "--models=8", "--steps=200"],
             "train distill": ["train", "distill", "--pool", pool, "--out", run, *short],

@@ -57,10 +57,8 @@ def train(name, pool_folder, out, function=None, call=None):
     method = tiny(name, rx.ModelPool.from_folder(pool_folder), rx.load_dataset(shapes(), "auto"))
     if function and rank != 0:
         _kill_at(function, call)
-    if rank == 1:
-        rx.training.run.write_atomically = rx.training.storage.write_atomically = (
-            None  # It must not write.
-        )
+    if rank == 1:  # It must not write.
+        rx._support.files.replacing = rx._support.storage.replacing = None
     torch.save(method.fit(out, resume=True, save_every=0).state_dict(), f"{out}.{rank}.pt")
 
 
@@ -79,3 +77,21 @@ def shared_work(pool_folder, out):
         rx.pretrain_pool(data.train, out, config, device="cpu").describe(),
     ]
     (out / "results").write_text(repr(results))
+
+
+def bn_loss_over_ranks():
+    """Each rank has an unequal part of one batch, and checks against the whole."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(3), rx.nn.Conv4(4, input_size=16)).eval()
+    images = torch.randn(7, 3, 16, 16) + torch.arange(7.0).view(-1, 1, 1, 1)
+    rows = [slice(0, 2), slice(2, 7)][dist.get_rank()]
+
+    def loss_and_gradient(x, **settings):
+        with rx.BNStatLoss(model, weights={"0": 3.0}, **settings) as stats:
+            model(x := x.clone().requires_grad_())
+            return stats.loss(), torch.autograd.grad(stats.loss(), x)[0]
+
+    for distance in ("l2", "squared"):
+        loss, grad = loss_and_gradient(images, distance=distance)
+        own = loss_and_gradient(images[rows], distance=distance, group=dist.group.WORLD)
+        torch.testing.assert_close(own, (loss, grad[rows]))

@@ -1,13 +1,36 @@
+import difflib
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
-EXAMPLES = sorted(Path(__file__).parents[1].glob("examples/*.py"))
+ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_an_example_runs_and_improves_what_it_reports(example, capsys):
-    runpy.run_path(str(example), run_name="__main__")
-    before, after = map(float, capsys.readouterr().out.rsplit(":", 1)[1].split("->"))
-    assert after < before
+@pytest.mark.parametrize("port", sorted(ROOT.glob("examples/ports/*.py")), ids=lambda p: p.stem)
+def test_a_port_changes_five_lines_at_most_and_follows_its_originals_losses(port):
+    plain = port.parent / "plain" / port.name
+    changes = difflib.ndiff(plain.read_text().splitlines(), port.read_text().splitlines())
+    assert 0 < sum(line.startswith("+") and line.strip() != "+" for line in changes) <= 5
+    expected, found = (runpy.run_path(str(path))["losses"] for path in (plain, port))
+    assert found == pytest.approx(expected, rel=5e-3)
+    assert found[-1] < found[0]
+
+
+def test_the_tutorial_runs_and_does_what_it_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    exec("\n".join(blocks), found := {})
+    assert found["after"].mean > found["before"].mean + 15
+    assert found["frozen_score"].mean > found["before"].mean + 15
+    assert found["answers"] == ["cat", "dog"]
+    assert (tmp_path / "pets.onnx").exists()
+
+
+def test_the_api_reference_describes_every_name_and_the_extension_points():
+    pdoc = pytest.importorskip("pdoc.doc")
+    package = pdoc.Module.from_name("rdfml_ext")
+    undocumented = [m.name for m in package.own_members if m.kind != "module" and not m.docstring]
+    assert undocumented == []
+    assert {"setup", "train_step", "variant"} <= package.members["Method"].members.keys()

@@ -2,8 +2,17 @@
 
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 
 import rdfml_ext as rx
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 40) | st.floats() | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
 
 
 def shapes(classes=60, per_class=24, size=16, seed=0):
@@ -26,7 +35,7 @@ TINY = {
         **_ALL,
         **_RECOVERY,
         "steps": 9,
-        "teachers_a_step": 2,
+        "teachers_per_step": 2,
         "opening_tasks": 2,
         "check_every": 1,
         "patience": 1,
@@ -35,12 +44,12 @@ TINY = {
         **_ALL,
         **_RECOVERY,
         "steps": 8,
-        "least_tasks": 1,
-        "tasks_a_step": 2,
+        "min_tasks": 1,
+        "tasks_per_step": 2,
         "anchors": 32,
         "rounds": 2,
-        "images_a_round": 16,
-        "labellers_a_round": 3,
+        "images_per_round": 16,
+        "labellers_per_round": 3,
         "batch": 8,
         "encoder.projection": 8,
     },
@@ -61,7 +70,8 @@ TINY = {
         "patience": 1,
         "reseat_every": 3,
     },
-    "dro": {"steps": 6, "validate_every": 3, "teachers_a_step": 2, "learner.steps": 1},
+    "dro": {"steps": 6, "validate_every": 3, "teachers_per_step": 2, "learner.steps": 1},
+    "frozen": {},
     "average": {"learner.steps": 1},
     "random": {**_ALL, "learner.steps": 1},
 }
@@ -75,6 +85,7 @@ KINDS = {
         rx.Dro,
         rx.Average,
         rx.Random,
+        rx.FrozenFeatures,
     )
 }
 

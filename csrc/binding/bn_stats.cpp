@@ -26,7 +26,7 @@ Tensor moments(const Tensor& x) {
 }
 
 std::tuple<Tensor, Tensor, Tensor> bn_stat_loss(const Tensor& x, const Tensor& running_mean,
-                                                const Tensor& running_var) {
+                                                const Tensor& running_var, bool squared) {
   Call call(x);
   Tensor stats = moments(x);
   const int64_t channels = x.size(1);
@@ -36,7 +36,8 @@ std::tuple<Tensor, Tensor, Tensor> bn_stat_loss(const Tensor& x, const Tensor& r
   Tensor loss = call.empty({}, acc_type(x));
   Tensor grad_stats = call.empty({2, channels}, ScalarType::Double);
   launch(StatGap{dtype_of(loss), channels, call.read_stats(stats, channels), target(running_mean),
-                 target(running_var), loss.data_ptr(), static_cast<double*>(grad_stats.data_ptr())},
+                 target(running_var), loss.data_ptr(), static_cast<double*>(grad_stats.data_ptr()),
+                 squared},
          call);
   return {loss, stats, grad_stats};
 }

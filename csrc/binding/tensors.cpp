@@ -38,6 +38,8 @@ int32_t shim_type(ScalarType type) {
       return aoti_torch_dtype_bfloat16();
     case ScalarType::Long:
       return aoti_torch_dtype_int64();
+    case ScalarType::Bool:
+      return aoti_torch_dtype_bool();
     case ScalarType::Byte:
       return aoti_torch_dtype_uint8();
     default:

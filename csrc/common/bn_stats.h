@@ -31,6 +31,7 @@ struct StatGap {
   AnyArray running_mean, running_var;
   void* loss;
   double* grad_stats;  // (2, C): the loss's derivative by stats
+  bool squared;        // sums of squares in place of norms
 };
 
 struct MomentsBackward {
@@ -63,9 +64,9 @@ RDFML_INLINE void finish_moments(double pivot, double sum, double sum_squares, i
   var = spread < 0 ? 0 : spread;
 }
 
-// One component of the gradient of a Euclidean norm, taken as zero where the norm is.
-RDFML_INLINE double norm_gradient(double component, double norm) {
-  return norm == 0 ? 0 : component / norm;
+// One component of the gradient of a Euclidean norm or its square; zero where the norm is.
+RDFML_INLINE double norm_gradient(double component, double norm, bool squared) {
+  return squared ? 2 * component : (norm == 0 ? 0 : component / norm);
 }
 
 // The gradient that reaches an element through its channel's moments: offset + slope * (x -

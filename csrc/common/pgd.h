@@ -5,14 +5,43 @@
 
 namespace rdfml {
 
+// One number for the whole batch or, if `values` has data, one for each sample and channel.
+struct Setting {
+  double value;
+  AnyArray values;
+  int64_t sample_stride, channel_stride;
+
+  RDFML_INLINE double at(int64_t sample, int64_t channel) const {
+    return values.data ? values[sample * sample_stride + channel * channel_stride] : value;
+  }
+};
+
+template <class V>
+struct Limits {
+  V step_size, eps, low, high;
+};
+
 // All four arrays share one dense layout, samples outermost. `out` may be any of the inputs.
 struct PgdStep {
   DType dtype;
   int64_t samples, sample_size;
+  // Element i of a sample has the settings of channel i / run % channels. Where no setting differs
+  // between channels, a whole sample is one channel.
+  int64_t channels, run;
   const void *adv, *clean, *grad;
   void* out;
-  double step_size, eps, low, high;
+  Setting step_size, eps, low, high;  // Under l2, the first two are those of channel 0.
   bool l2;
+
+  RDFML_INLINE bool uniform() const {
+    return !(step_size.values.data || eps.values.data || low.values.data || high.values.data);
+  }
+
+  template <class A>
+  RDFML_INLINE Limits<A> limits(int64_t sample, int64_t channel) const {
+    return {static_cast<A>(step_size.at(sample, channel)), static_cast<A>(eps.at(sample, channel)),
+            static_cast<A>(low.at(sample, channel)), static_cast<A>(high.at(sample, channel))};
+  }
 };
 
 // Keeps a NaN in x.
@@ -22,17 +51,24 @@ RDFML_INLINE V clip(V x, V low, V high) {
   return high < x ? high : x;
 }
 
-template <class A, class V>
-RDFML_INLINE V linf_step(V adv, V clean, V grad, A step_size, A eps, A low, A high) {
-  const V zero{}, up = zero + step_size;
+template <class V>
+RDFML_INLINE V linf_step(V adv, V clean, V grad, const Limits<V>& limits) {
+  const V zero{}, up = limits.step_size;
   const V moved = adv + (grad > zero ? up : (grad < zero ? -up : zero));
-  const V inside = clip<V>(moved, clean - eps, clean + eps);
-  return clean == clean ? clip<V>(inside, zero + low, zero + high) : clean;
+  const V inside = clip<V>(moved, clean - limits.eps, clean + limits.eps);
+  return clean == clean ? clip<V>(inside, limits.low, limits.high) : clean;
 }
 
-// The square root of step_size / |grad|. Applied twice, it stays in range for any float gradient.
-RDFML_INLINE double l2_root_gain(double step_size, double grad_squares) {
-  return grad_squares == 0 ? 0 : sqrt(step_size / sqrt(grad_squares));
+// The squares of doubles can leave the range of doubles. If their sum says that they have, this is
+// the power of two to multiply the values by before summing again; otherwise it is one.
+RDFML_INLINE double l2_rescale(double squares) {
+  return squares < 1e-280 ? 0x1p600 : (squares > 1e280 ? 0x1p-600 : 1);
+}
+
+// The square root of step_size / |grad|, from the squares of scale * grad. Applied twice, it stays
+// in range for any gradient.
+RDFML_INLINE double l2_root_gain(double step_size, double grad_squares, double scale) {
+  return grad_squares == 0 ? 0 : sqrt(step_size / sqrt(grad_squares)) * sqrt(scale);
 }
 
 RDFML_INLINE double l2_shrink(double eps, double offset_squares) {

@@ -189,8 +189,8 @@ void run(const StatGap& a, Context&) {
       squares += gap[c] * gap[c];
     }
     const double norm = sqrt(squares);
-    for (int64_t c = 0; c < a.channels; ++c) gap[c] = norm_gradient(gap[c], norm);
-    loss += norm;
+    for (int64_t c = 0; c < a.channels; ++c) gap[c] = norm_gradient(gap[c], norm, a.squared);
+    loss += a.squared ? norm * norm : norm;
   }
   if (a.dtype == DType::Double) {
     *static_cast<double*>(a.loss) = loss;

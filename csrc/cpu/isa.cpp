@@ -1,7 +1,6 @@
 #include "cpu/isa.h"
 
 #include <atomic>
-#include <stdexcept>
 
 namespace rdfml {
 
@@ -28,7 +27,6 @@ Isa current_isa() {
 }
 
 void set_isa(Isa isa) {
-  if (isa > best_isa()) throw std::invalid_argument("this processor lacks that instruction set");
   selected = isa;
 }
 

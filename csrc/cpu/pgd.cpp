@@ -5,23 +5,80 @@
 namespace rdfml::RDFML_ISA {
 namespace {
 
+// Elements that one task takes: few enough to share the work evenly, and to stay in L1.
+constexpr int64_t kChunk = 4096;
+
 template <class T>
-void linf(const PgdStep& a) {
-  constexpr int64_t kChunk = 4096;  // Small enough to share the work evenly.
-  const int64_t size = a.samples * a.sample_size;
-  const Acc<T> step_size = a.step_size, eps = a.eps, low = a.low, high = a.high;
-  parallel_for(ceil_div(size, kChunk), kChunk, [=](int64_t chunk) {
-    const int64_t first = chunk * kChunk;
-    const T *adv = static_cast<const T*>(a.adv) + first,
-            *grad = static_cast<const T*>(a.grad) + first;
-    const T* clean = static_cast<const T*>(a.clean) + first;
-    T* out = static_cast<T*>(a.out) + first;
-    for_each_vector<T>(lesser(kChunk, size - first), [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
-      store(out + i,
-            linf_step(load(adv + i, n), load(clean + i, n), load(grad + i, n), step_size, eps, low,
-                      high),
-            n);
-    });
+RDFML_INLINE Limits<Vec<T>> in_every_lane(const Limits<Acc<T>>& limits) {
+  const Vec<T> zero{};
+  return {zero + limits.step_size, zero + limits.eps, zero + limits.low, zero + limits.high};
+}
+
+// Calls body(offset, lanes, limits) along [begin, end) of a sample.
+template <class T, class F>
+RDFML_INLINE void for_each_limited(const PgdStep& a, int64_t sample, int64_t begin, int64_t end,
+                                   const F& body) {
+  using A = Acc<T>;
+  constexpr int64_t kMostChannels = 4;
+  if (a.run > 1 || a.channels > kMostChannels) {
+    while (begin < end) {
+      const int64_t run = begin / a.run, stop = lesser(end, (run + 1) * a.run);
+      const auto limits = in_every_lane<T>(a.limits<A>(sample, run % a.channels));
+      for_each_vector<T>(stop - begin, [&](int64_t i, int64_t n)
+                                           RDFML_INLINE_LAMBDA { body(begin + i, n, limits); });
+      begin = stop;
+    }
+    return;
+  }
+  // Channels-last images: the lanes' channels repeat after as many vectors as there are channels.
+  Limits<A> of_channel[kMostChannels];
+  Limits<Vec<T>> cycle[kMostChannels];
+  const int64_t channels = a.channels;
+  for (int64_t c = 0; c < channels; ++c) of_channel[c] = a.limits<A>(sample, c);
+  for (int64_t v = 0, c = begin % channels; v < channels; ++v) {
+    for (int lane = 0; lane < kLanes<T>; ++lane, c = c + 1 == channels ? 0 : c + 1) {
+      cycle[v].step_size[lane] = of_channel[c].step_size;
+      cycle[v].eps[lane] = of_channel[c].eps;
+      cycle[v].low[lane] = of_channel[c].low;
+      cycle[v].high[lane] = of_channel[c].high;
+    }
+  }
+  int64_t phase = 0;
+  for_each_vector<T>(end - begin, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
+    body(begin + i, n, cycle[phase]);
+    phase = phase + 1 == channels ? 0 : phase + 1;
+  });
+}
+
+template <class T>
+struct Sample {
+  const T *adv, *clean, *grad;
+  T* out;
+
+  RDFML_INLINE Sample(const PgdStep& a, int64_t index)
+      : adv(static_cast<const T*>(a.adv) + index * a.sample_size),
+        clean(static_cast<const T*>(a.clean) + index * a.sample_size),
+        grad(static_cast<const T*>(a.grad) + index * a.sample_size),
+        out(static_cast<T*>(a.out) + index * a.sample_size) {}
+};
+
+template <class T>
+void linf(PgdStep a) {
+  if (a.uniform()) {  // The batch is then one long sample.
+    a.run = a.sample_size *= a.samples;
+    a.samples = 1;
+  }
+  const int64_t chunks = ceil_div(a.sample_size, kChunk);
+  parallel_for(a.samples * chunks, lesser(kChunk, a.sample_size), [=](int64_t task) {
+    const int64_t begin = task % chunks * kChunk, end = lesser(begin + kChunk, a.sample_size);
+    const Sample<T> s(a, task / chunks);
+    for_each_limited<T>(
+        a, task / chunks, begin, end,
+        [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits) RDFML_INLINE_LAMBDA {
+          store(s.out + i,
+                linf_step(load(s.adv + i, n), load(s.clean + i, n), load(s.grad + i, n), limits),
+                n);
+        });
   });
 }
 
@@ -41,22 +98,29 @@ template <class T>
 void l2(const PgdStep& a) {
   using A = Acc<T>;
   parallel_for(a.samples, a.sample_size, [=](int64_t sample) {
-    const int64_t size = a.sample_size, first = sample * size;
-    const T *adv = static_cast<const T*>(a.adv) + first,
-            *grad = static_cast<const T*>(a.grad) + first;
-    const T* clean = static_cast<const T*>(a.clean) + first;
-    T* out = static_cast<T*>(a.out) + first;
-    const auto gradient = [&](int64_t i, int64_t n)
-                              RDFML_INLINE_LAMBDA { return load(grad + i, n); };
-    const A root_gain = l2_root_gain(a.step_size, sum_squares<T>(size, gradient));
+    const int64_t size = a.sample_size;
+    const Sample<T> s(a, sample);
+    double scale = 1, squares = sum_squares<T>(size, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
+                        return load(s.grad + i, n);
+                      });
+    if constexpr (std::is_same_v<T, double>) {
+      if ((scale = l2_rescale(squares)) != 1) {
+        squares = sum_squares<T>(size, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
+          return load(s.grad + i, n) * scale;
+        });
+      }
+    }
+    const A root_gain = l2_root_gain(a.step_size.at(sample, 0), squares, scale);
     const auto offset = [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
-      return l2_offset(load(adv + i, n), load(clean + i, n), load(grad + i, n), root_gain);
+      return l2_offset(load(s.adv + i, n), load(s.clean + i, n), load(s.grad + i, n), root_gain);
     };
-    const A shrink = l2_shrink(a.eps, sum_squares<T>(size, offset));
-    const Vec<T> low = Vec<T>{} + static_cast<A>(a.low), high = Vec<T>{} + static_cast<A>(a.high);
-    for_each_vector<T>(size, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
-      store(out + i, clip(load(clean + i, n) + offset(i, n) * shrink, low, high), n);
-    });
+    const A shrink = l2_shrink(a.eps.at(sample, 0), sum_squares<T>(size, offset));
+    for_each_limited<T>(a, sample, 0, size,
+                        [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits)
+                            RDFML_INLINE_LAMBDA {
+                              const Vec<T> moved = load(s.clean + i, n) + offset(i, n) * shrink;
+                              store(s.out + i, clip(moved, limits.low, limits.high), n);
+                            });
   });
 }
 
@@ -64,6 +128,7 @@ void l2(const PgdStep& a) {
 
 template <>
 void run(const PgdStep& a, Context&) {
+  if (a.samples * a.sample_size == 0) return;
   dispatch(a.dtype, [&](auto type) { a.l2 ? l2<decltype(type)>(a) : linf<decltype(type)>(a); });
 }
 

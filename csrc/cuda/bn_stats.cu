@@ -76,9 +76,9 @@ RDFML_KERNEL stat_gap_kernel(StatGap a) {
       squares += (stats[c] - target[c]) * (stats[c] - target[c]);
     const double norm = sqrt(block_sum(squares));
     for (int64_t c = threadIdx.x; c < a.channels; c += kThreads) {
-      a.grad_stats[moment * a.channels + c] = norm_gradient(stats[c] - target[c], norm);
+      a.grad_stats[moment * a.channels + c] = norm_gradient(stats[c] - target[c], norm, a.squared);
     }
-    loss += norm;
+    loss += a.squared ? norm * norm : norm;
   }
   if (threadIdx.x == 0) *static_cast<A*>(a.loss) = static_cast<A>(loss);
 }

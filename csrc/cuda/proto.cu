@@ -13,36 +13,39 @@ RDFML_KERNEL class_mean_kernel(ProtoForward a) {
   using A = Acc<T>;
   const ProtoShape shape = a.shape;
   const int64_t b = blockIdx.x / shape.ways, k = blockIdx.x % shape.ways;
-  const int64_t* labels = a.labels + b * shape.supports;
-  A squares = 0;
+  const Membership members = a.members;
+  A squares = 0, size = 0;
   for (int64_t d = threadIdx.x * N; d < shape.features; d += kThreads * N) {
     // Summing differences from the first member keeps the digits of values far from zero.
     Pack<A, N> pivot{}, mean{};
-    A size = 0;
+    bool is_first = true;
+    size = 0;
     for (int64_t s = 0; s < shape.supports; ++s) {
-      if (labels[s] != k) continue;
+      if (members.shares ? !members.present(b, s) : members.label(b, s) != k) continue;
+      const A weight = members.shares ? members.share<A>(b, s, k, shape.ways) : 1;
       const auto row = load<N>(a.support.row<T>(b, s) + d);
       for (int i = 0; i < N; ++i) {
-        if (size == 0 && row[i] - row[i] == 0) pivot[i] = row[i];
-        mean[i] += row[i] - pivot[i];
+        if (is_first && row[i] - row[i] == 0) pivot[i] = row[i];
+        mean[i] += weight * (row[i] - pivot[i]);
       }
-      ++size;
+      size += weight;
+      is_first = false;
     }
-    const A share = 1 / size;
+    const A share = inverse_size(a, size);
     for (int i = 0; i < N; ++i) {
       mean[i] = pivot[i] + mean[i] * share;
       squares += mean[i] * mean[i];
     }
     store<N>(static_cast<A*>(a.prototypes) + blockIdx.x * shape.features + d, mean);
   }
+  if (threadIdx.x == 0) a.scales_of<A>(b).sizes[k] = size;
   if (a.metric != Metric::Cosine) return;
   const A norm = inverse_norm(static_cast<A>(block_sum(squares)));
-  if (threadIdx.x == 0)
-    static_cast<A*>(a.inverse_norms)[b * (shape.queries + shape.ways) + shape.queries + k] = norm;
+  if (threadIdx.x == 0) a.scales_of<A>(b).of_prototypes[k] = norm;
 }
 
 // A warp a query.
-template <class T, int N, bool Cosine>
+template <class T, int N, bool Product>
 RDFML_KERNEL logits_kernel(ProtoForward a) {
   using A = Acc<T>;
   const ProtoShape shape = a.shape;
@@ -50,7 +53,7 @@ RDFML_KERNEL logits_kernel(ProtoForward a) {
   if (row >= shape.batch * shape.queries) return;
   const int64_t b = row / shape.queries, q = row % shape.queries;
   const A* prototypes = static_cast<const A*>(a.prototypes) + b * shape.ways * shape.features;
-  A* norms = static_cast<A*>(a.inverse_norms) + (Cosine ? b * (shape.queries + shape.ways) : 0);
+  const Scales<A> scales = a.scales_of<A>(b);
   for (int64_t first = 0; first < shape.ways; first += kClassTile) {
     A totals[kClassTile] = {}, squares = 0;
     for (int64_t d = lane * N; d < shape.features; d += kWarp * N) {
@@ -61,18 +64,17 @@ RDFML_KERNEL logits_kernel(ProtoForward a) {
            ++j) {  // A tile that hangs over the edge repeats the last class.
         const auto p = load<N>(prototypes + lesser(first + j, shape.ways - 1) * shape.features + d);
         for (int i = 0; i < N; ++i)
-          totals[j] += Cosine ? query[i] * p[i] : (query[i] - p[i]) * (query[i] - p[i]);
+          totals[j] += Product ? query[i] * p[i] : (query[i] - p[i]) * (query[i] - p[i]);
       }
     }
-    const A norm = Cosine ? inverse_norm(warp_sum(squares)) : 0;
-    if (Cosine && lane == 0) norms[q] = norm;
+    const A norm = Product ? inverse_norm(warp_sum(squares)) : 0;
+    if (a.metric == Metric::Cosine && lane == 0) scales.of_queries[q] = norm;
 #pragma unroll
     for (int j = 0; j < kClassTile; ++j) {
       const A score = warp_sum(totals[j]);
       if (lane != 0 || first + j >= shape.ways) continue;
       static_cast<A*>(a.logits)[row * shape.ways + first + j] =
-          Cosine ? score * norm * norms[shape.queries + first + j] - 1
-                 : distance_logit(a.metric, score);
+          logit_of(a, score, scales, norm, first + j);
     }
   }
 }
@@ -86,7 +88,7 @@ struct Place {
       : b(element / features / rows), own(element / features % rows), d(element % features) {}
 };
 
-template <class T, int N, bool Cosine>
+template <class T, int N, bool Product>
 RDFML_KERNEL grad_query_kernel(ProtoBackward a) {
   using A = Acc<T>;
   const ProtoShape shape = a.shape;
@@ -99,14 +101,15 @@ RDFML_KERNEL grad_query_kernel(ProtoBackward a) {
                            (at.b * shape.ways + k) * shape.features + at.d);
     const auto weights = pair_weights<A>(a, at.b, at.own, k);
     for (int i = 0; i < N; ++i)
-      add_pair_gradient<Cosine>(weights, query[i], p[i], grad[i], unused[i]);
+      add_pair_gradient<Product>(weights, query[i], p[i], grad[i], unused[i]);
   }
   store<N>(static_cast<T*>(a.grad_query) + thread_in_grid() * N, grad);
 }
 
 // A thread sums a prototype's gradient over all queries, and hands it to the class's members.
-template <class T, int N, bool Cosine>
-RDFML_KERNEL grad_support_kernel(ProtoBackward a) {
+// Under soft labels it leaves that to the next kernel, by way of `grad_sums`.
+template <class T, int N, bool Product>
+RDFML_KERNEL grad_support_kernel(ProtoBackward a, Acc<T>* grad_sums) {
   using A = Acc<T>;
   const ProtoShape shape = a.shape;
   const Place at(thread_in_grid() * N, shape.ways, shape.features);
@@ -118,15 +121,47 @@ RDFML_KERNEL grad_support_kernel(ProtoBackward a) {
     const auto query = load<N>(a.query.row<T>(at.b, q) + at.d);
     const auto weights = pair_weights<A>(a, at.b, q, at.own);
     for (int i = 0; i < N; ++i)
-      add_pair_gradient<Cosine>(weights, query[i], p[i], unused[i], grad[i]);
+      add_pair_gradient<Product>(weights, query[i], p[i], unused[i], grad[i]);
   }
-  const int64_t* labels = a.labels + at.b * shape.supports;
-  const A share = A{1} / class_size(labels, shape.supports, at.own);
+  const A share = inverse_size(a, a.scales_of<A>(at.b).sizes[at.own]);
   for (int i = 0; i < N; ++i) grad[i] *= share;
+  if (grad_sums) return store<N>(grad_sums + thread_in_grid() * N, grad);
   for (int64_t s = 0; s < shape.supports; ++s) {
+    const int64_t label = a.members.label(at.b, s);
     T* out = static_cast<T*>(a.grad_support) + (at.b * shape.supports + s) * shape.features + at.d;
-    if (labels[s] == at.own) store<N>(out, grad);
-    if (at.own == 0 && (labels[s] < 0 || labels[s] >= shape.ways)) store<N>(out, Pack<A, N>{});
+    if (label == at.own) store<N>(out, grad);
+    if (at.own == 0 && (label < 0 || label >= shape.ways)) store<N>(out, Pack<A, N>{});
+  }
+}
+
+// A warp a support row: its gradient and its soft label's, from those of the classes' sums.
+template <class T, int N>
+RDFML_KERNEL grad_soft_kernel(ProtoBackward a, const Acc<T>* grad_sums) {
+  using A = Acc<T>;
+  const ProtoShape shape = a.shape;
+  const int64_t row = thread_in_grid() / kWarp, lane = threadIdx.x % kWarp;
+  if (row >= shape.batch * shape.supports) return;
+  const int64_t b = row / shape.supports, s = row % shape.supports;
+  const bool present = a.members.present(b, s);
+  for (int64_t d = lane * N; d < shape.features; d += kWarp * N) {
+    Pack<A, N> grad{};
+    for (int64_t k = 0; present && k < shape.ways; ++k) {
+      const A share = a.members.share<A>(b, s, k, shape.ways);
+      const auto of_sum = load<N>(grad_sums + (b * shape.ways + k) * shape.features + d);
+      for (int i = 0; i < N; ++i) grad[i] += share * of_sum[i];
+    }
+    store<N>(static_cast<T*>(a.grad_support) + row * shape.features + d, grad);
+  }
+  for (int64_t k = 0; k < shape.ways; ++k) {
+    A total = 0;
+    for (int64_t d = lane * N; present && d < shape.features; d += kWarp * N) {
+      const int64_t at = (b * shape.ways + k) * shape.features + d;
+      const auto own = load<N>(a.support.row<T>(b, s) + d), of_sum = load<N>(grad_sums + at);
+      const auto mean = load<N>(static_cast<const A*>(a.prototypes) + at);
+      for (int i = 0; i < N; ++i) total += of_sum[i] * (own[i] - mean[i]);
+    }
+    total = warp_sum(total);
+    if (lane == 0) static_cast<A*>(a.grad_shares)[row * shape.ways + k] = total;
   }
 }
 
@@ -144,24 +179,32 @@ void launch(const ProtoForward& a, Context& context) {
         using T = decltype(type);
         constexpr int N = decltype(width)::value;
         start(class_mean_kernel<T, N>, classes, context, a);
-        start(a.metric == Metric::Cosine ? logits_kernel<T, N, true> : logits_kernel<T, N, false>,
-              blocks, context, a);
+        start(is_product(a.metric) ? logits_kernel<T, N, true> : logits_kernel<T, N, false>, blocks,
+              context, a);
       });
 }
 
 template <>
 void launch(const ProtoBackward& a, Context& context) {
   dispatch_packed(
-      a.dtype, {a.shape.features, a.query.batch_stride, a.query.row_stride},
-      {a.query.data, a.prototypes, a.grad_support, a.grad_query}, [&](auto type, auto width) {
+      a.dtype,
+      {a.shape.features, a.support.batch_stride, a.support.row_stride, a.query.batch_stride,
+       a.query.row_stride},
+      {a.support.data, a.query.data, a.prototypes, a.grad_support, a.grad_query},
+      [&](auto type, auto width) {
         using T = decltype(type);
         constexpr int N = decltype(width)::value;
-        const bool cosine = a.metric == Metric::Cosine;
+        const bool product = is_product(a.metric);
         const int64_t packs = a.shape.batch * a.shape.features / N;
-        start(cosine ? grad_query_kernel<T, N, true> : grad_query_kernel<T, N, false>,
+        Acc<T>* grad_sums =
+            a.members.shares ? context.scratch<Acc<T>>(packs * a.shape.ways * N) : nullptr;
+        start(product ? grad_query_kernel<T, N, true> : grad_query_kernel<T, N, false>,
               ceil_div(packs * a.shape.queries, kThreads), context, a);
-        start(cosine ? grad_support_kernel<T, N, true> : grad_support_kernel<T, N, false>,
-              ceil_div(packs * a.shape.ways, kThreads), context, a);
+        start(product ? grad_support_kernel<T, N, true> : grad_support_kernel<T, N, false>,
+              ceil_div(packs * a.shape.ways, kThreads), context, a, grad_sums);
+        if (grad_sums)
+          start(grad_soft_kernel<T, N>, ceil_div(a.shape.batch * a.shape.supports, kWarps), context,
+                a, grad_sums);
       });
 }
 

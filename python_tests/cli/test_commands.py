@@ -1,4 +1,6 @@
+import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import pytest
 from PIL import Image
 from toys import KINDS, flags
 
+import rdfml_ext as rx
 from rdfml_ext.cli import main
 from rdfml_ext.training import Run
 
@@ -49,6 +52,7 @@ def rdfml(capsys):
         found = main(list(map(str, arguments)))
         printed = capsys.readouterr()
         assert found == status, printed.err
+        call.warned = printed.err
         return printed.err if status else printed.out
 
     return call
@@ -131,8 +135,79 @@ def test_predict_names_the_class(rdfml, run, folders, tmp_path):
     ]
 
 
+def test_predict_saves_its_classifier_and_gives_probabilities_as_csv(rdfml, run, folders, tmp_path):
+    support, saved = (
+        shutil.copytree(folders / "test", tmp_path / "support"),
+        tmp_path / "c.safetensors",
+    )
+    photos = min(support.iterdir()).rename(support / "=1+1")
+    options = photos, "--top=2", "--reject=0.2"
+    answers = json.loads(
+        rdfml("predict", run, "--support", support, *options, "--save", saved, "--json")
+    )
+    header, *rows = csv.reader(rdfml("predict", saved, *options, "--csv").splitlines())
+    assert header == ["image", "label", "class_1", "probability_1", "class_2", "probability_2"]
+    assert len(rows) == 24
+    assert "'=1+1" in {row[2] for row in rows}
+    expected = rx.load_classifier(saved).predict_proba(photos).amax(1).tolist()
+    for row, answer, probability in zip(rows, answers, expected, strict=True):
+        assert (
+            float(row[3]) == answer["top"][0]["probability"] == pytest.approx(probability, abs=1e-3)
+        )
+        assert (row[1] == "") == (answer["label"] is None)
+    assert "12 logits" in rdfml("export", saved, "--out", tmp_path / "c.pt2")
+
+
+@pytest.mark.hub
+def test_a_published_model_is_named_in_place_of_a_run(rdfml, tmp_path):
+    for colour in "red", "blue":
+        (tmp_path / colour).mkdir()
+        Image.new("RGB", (40, 30), colour).save(tmp_path / colour / "a.png")
+    Image.new("RGB", (30, 30), "navy").save(photo := tmp_path / "photo.png")
+    assert (
+        rdfml("predict", "timm:resnet18.a1_in1k", "--support", tmp_path, photo)
+        == f"{photo}\tblue\n"
+    )
+
+
+def test_a_flag_that_a_method_has_no_use_for_is_named(rdfml, pool_folder, tmp_path):
+    unused = (
+        "--robust",
+        "--max-macs=1e6",
+        "--images=shapes",
+        "--learner=anil",
+        f"--pool={pool_folder}",
+    )
+    rdfml("train", "random", *unused, "--out", tmp_path)
+    assert sorted(rdfml.warned.splitlines()) == sorted(
+        f"warning: random does not use {flag.partition('=')[0]}" for flag in unused
+    )
+
+
+def test_file_names_cannot_steer_the_terminal(rdfml, pool_folder, tmp_path):
+    (shutil.copytree(pool_folder, tmp_path / "pool") / "\x1b[2J.pt").write_text("not weights")
+    command = "train", "average", "--pool", tmp_path / "pool", "--out", tmp_path / "run"
+    assert r"\x1b[2J.pt" in rdfml(*command, status=2)
+    rdfml(*command, "--skip-unreadable")
+    assert r"\x1b[2J.pt" in rdfml.warned
+
+
+def test_help_groups_the_flags_and_settings_are_explained(rdfml):
+    assert re.search(
+        r"Models:\n  --pool.*Checkpoints.*--input-size", rdfml("train", "--help"), re.S
+    )
+    printed = rdfml("settings", "teapot", "--learner=anil", "--set=teachers_a_step=7")
+    assert "learner=anil" in printed
+    assert "teachers_per_step=7\n    Tasks recovered" in printed
+
+
 def test_pretrain_and_flags_in_place_of_pool_json(rdfml, folders, tmp_path):
     rdfml("pretrain", "--data", folders, "--out", tmp_path, "--models=2", "--steps=1")
+    assert not rdfml.warned
+    rdfml(
+        "pretrain", "--data", folders / "val", "--out", tmp_path / "all", "--models=1", "--steps=0"
+    )
+    assert "no --split" in rdfml.warned
     (tmp_path / "pool.json").unlink()
     assert "--arch" in rdfml("audit", "--pool", tmp_path, "--data", folders, status=2)
     for architecture in (
@@ -145,8 +220,9 @@ def test_pretrain_and_flags_in_place_of_pool_json(rdfml, folders, tmp_path):
 
 
 def test_report_and_info(rdfml, run, tmp_path):
-    rdfml("report", run, "--out", tmp_path / "page.html")
-    assert "Recovered images" in (tmp_path / "page.html").read_text()
+    for out, page in ("page.html", "page.html"), (".", "report.html"):
+        rdfml("report", run, "--out", tmp_path / out)
+        assert "Recovered images" in (tmp_path / page).read_text()
     assert "cpu backend" in rdfml("info")
 
 

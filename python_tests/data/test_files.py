@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import struct
@@ -9,7 +10,10 @@ import numpy as np
 import pytest
 import scipy.io
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
+from toys import json_values
 
 import rdfml_ext as rx
 from rdfml_ext.data.images import read_image
@@ -156,3 +160,92 @@ def test_mistakes_in_a_split_are_named(lists, message, tmp_path):
     (tmp_path / "split.json").write_text(json.dumps(lists))
     with pytest.raises(rx.InputError, match=message):
         rx.load_dataset(write_classes(tmp_path / "images", "ab"), tmp_path / "split.json")
+
+
+def shades(images):
+    return [(round(255 * image[0, 0, 0].item()), label) for image, label in images]
+
+
+def write_shades(root, **files):
+    for name, shade in files.items():
+        (path := root / f"{name.replace('_', '/')}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (2, 2), shade).save(path)
+
+
+@pytest.mark.parametrize("row", ["cat/2.png,cat", "2.png,cat", "cat/2.png,0", "bird/2.png,bird"])
+def test_no_file_stands_in_for_a_missing_one(row, tmp_path):
+    write_shades(tmp_path, cat_1=10, dog_2=20)
+    (tmp_path / "train.csv").write_text(f"filename,label\n{row}\n")
+    with pytest.raises(rx.InputError, match=r"2\.png.*is not in"):
+        rx.load_dataset(tmp_path)["train"]
+
+
+def test_lists_of_paths_and_of_classes_load_side_by_side(tmp_path):
+    write_shades(tmp_path, cat_1=10, dog_1=20, fox_1=30)
+    (tmp_path / "train.csv").write_text("filename,label\nD:\\old\\dog\\1.png,0\n./cat/1.png,1\n")
+    (tmp_path / "test.txt").write_text("fox\n")
+    data = rx.load_dataset(tmp_path)
+    assert (shades(data.train), shades(data.test)) == ([(20, "0"), (10, "1")], [(30, "fox")])
+
+
+def test_float_and_avif_images_are_read_and_other_formats_named(tmp_path):
+    write_shades(tmp_path, a_1=10)
+    Image.new("F", (2, 2), 0.2).save(tmp_path / "a/2.tif")
+    Image.new("L", (2, 2), 0).save(tmp_path / "a/3.avif")
+    (tmp_path / "a/4.heic").write_bytes(b"")
+    with pytest.warns(UserWarning, match=r"left out 1 images.*4\.heic"):
+        assert shades(rx.load_dataset(tmp_path).train) == [(10, "a"), (51, "a"), (0, "a")]
+    Image.new("F", (2, 2), -3.0).save(tmp_path / "a/2.tif")
+    with pytest.raises(rx.InputError, match=r"2\.tif.*float pixels"):
+        read_image(tmp_path / "a/2.tif", 2)
+
+
+def test_folders_that_link_to_each_other_are_refused(tmp_path):
+    write_shades(tmp_path, cat_1=10, dog_1=20)
+    (tmp_path / "cat/more").symlink_to(tmp_path / "dog")
+    (tmp_path / "dog/more").symlink_to(tmp_path / "cat")
+    with pytest.raises(rx.InputError, match="loop"):
+        rx.load_dataset(tmp_path)
+
+
+def test_classes_one_level_down_get_a_warning(tmp_path):
+    write_shades(tmp_path, greek_a_1=1, greek_b_1=2, latin_a_1=3, latin_b_1=4)
+    with pytest.warns(UserWarning, match="nested in subfolders"):
+        assert rx.load_dataset(tmp_path).train.classes == ["greek", "latin"]
+
+
+WORDS = [
+    "filename,label",
+    "cat",
+    "dog",
+    "1.png",
+    "cat/",
+    "../",
+    ",",
+    ";",
+    "\n",
+    "\r\n",
+    '"',
+    " ",
+    "\0",
+    ".",
+]
+
+
+@given(
+    suffix=st.sampled_from(["csv", "txt", "json"]),
+    text=st.lists(st.sampled_from(WORDS), max_size=9).map("".join),
+    value=json_values,
+)
+def test_any_split_list_loads_the_right_files_or_is_a_clear_error(suffix, text, value, tmp_path):
+    write_shades(tmp_path / "images", cat_1=10, dog_1=20)
+    texts = {
+        "csv": f"filename,label\n{text}",
+        "txt": text,
+        "json": json.dumps({"image_names": value}),
+    }
+    (folder := tmp_path / suffix).mkdir(exist_ok=True)
+    (folder / f"train.{suffix}").write_text(texts[suffix])
+    with contextlib.suppress(rx.InputError):
+        found = shades(rx.load_dataset(tmp_path / "images", folder).train)
+        assert "cat/" in text or set(found) <= {(10, "cat"), (20, "dog")}

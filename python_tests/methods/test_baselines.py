@@ -1,5 +1,9 @@
+import copy
+import itertools
+
 import pytest
 import torch
+from torch import nn
 from toys import same_weights, tiny
 
 import rdfml_ext as rx
@@ -60,3 +64,25 @@ def test_the_curriculum_of_purer_acts_only_after_its_warm_up(pool, data):
     )
     assert same_weights(plain, late)
     assert not same_weights(plain, early)
+
+
+@pytest.mark.parametrize("kind", [rx.nn.Conv4, rx.nn.ResNet12])
+def test_average_allows_for_each_teachers_normalisation(kind, data):
+    """Two teachers that compute one function, from images normalised in different ways."""
+    plain = kind(4, 3, input_size=16).eval()
+    other, mean, std = (
+        copy.deepcopy(plain),
+        torch.tensor([0.2, 0.5, 0.7]),
+        torch.tensor([0.5, 2, 3]),
+    )
+    layers = [m for m in other.features[0].modules() if isinstance(m, nn.Conv2d | nn.BatchNorm2d)]
+    for conv, bn in itertools.pairwise(layers):
+        if isinstance(conv, nn.Conv2d) and conv.in_channels == 3:
+            bn.running_mean -= (conv.weight.data * mean.view(3, 1, 1)).sum((1, 2, 3))
+            conv.weight.data *= std.view(3, 1, 1)
+    teachers = (
+        rx.Teacher(plain, input_size=16),
+        rx.Teacher(other, input_size=16, mean=mean, std=std),
+    )
+    averaged = tiny("average", rx.ModelPool(teachers), data, val=None).fit().backbone
+    torch.testing.assert_close(averaged.features.state_dict(), plain.features.state_dict())

@@ -1,9 +1,11 @@
 import pytest
 import torch
+from PIL import Image
+from torch import nn
 from toys import tiny
 
 import rdfml_ext as rx
-from rdfml_ext.methods.feature_space import FeatureSpace
+from rdfml_ext.methods.distillation.feature_space import FeatureSpace
 
 LONGER = {
     "steps": 120,
@@ -13,7 +15,7 @@ LONGER = {
     "recovery.per_class": 10,
     "recovery.flip": False,
     "anchors": 200,
-    "images_a_round": 300,
+    "images_per_round": 300,
     "batch": 32,
 }
 
@@ -24,7 +26,7 @@ def test_the_space_is_the_pca_of_all_responses_side_by_side():
         for width, scale in ((6, 1), (9, 100), (2, 0.1))
     ]
     space = FeatureSpace(3, 0.0, torch.device("cpu"))
-    space.fit(range(3), lambda teacher: [responses[teacher]], [1.0])
+    space.fit(range(3), lambda teacher: [responses[teacher]], lambda _: [1.0])
     points = space.locate(range(3), lambda teacher: [responses[teacher]])
     joined = torch.cat([(r - r.mean(0)) / r.var(0).sum().sqrt() for r in responses], 1)
     left, spread, _ = torch.linalg.svd(joined, full_matrices=False)
@@ -67,3 +69,63 @@ def test_the_default_student_has_under_50000_parameters(robust, pool):
         sum(p.numel() for p in rx.PoolDistillation(pool, robust=robust).encoder.parameters())
         < 50_000
     )
+
+
+def large_teacher():
+    """Headless, and made for larger images than the student's."""
+    layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1), nn.ReLU()]
+    return rx.Teacher(nn.Sequential(*layers), input_size=64, name="large")
+
+
+@pytest.mark.parametrize("validated", [True, False])
+def test_a_headless_teacher_is_cut_and_teaches_on_shapes(validated, data):
+    pool = rx.ModelPool([large_teacher()])
+    method = tiny("distill", pool, data, val=data.val if validated else None)
+    method.fit()
+    assert [one["source"] for one in method.describe()["images"]] == ["shapes"]
+    assert method.memory.added == 0
+    assert method.panel.labellers[0].cut.size < 64
+    with pytest.raises(rx.InputError, match="needs a teacher with a classification head"):
+        tiny("distill", pool, data, images="recovered")
+
+
+def test_only_small_teachers_are_inverted_and_better_ones_weigh_more(pool, data):
+    untrained = rx.Teacher(rx.nn.Conv4(16, 5, input_size=16), input_size=16)
+    method = tiny("distill", rx.ModelPool([large_teacher(), untrained, *pool]), data)
+    method.fit()
+    assert {task.teacher for task in method.memory.tasks} == {1, 2, 3, 4, 5}
+    weights = {index: one.weight for index, one in method.panel.labellers.items()}
+    assert all(weights[good] > 3 * weights.get(1, 0) for good in (2, 3, 4, 5))
+
+
+@pytest.mark.parametrize("form", ["tensor", "set", "folder", "files"])
+def test_a_users_images_are_taught_on_in_any_form(form, pool, data, tmp_path):
+    for i in range(3):
+        Image.new("RGB", (20, 24), (255, 0, 0)).save(tmp_path / f"{i}.png")
+    red = torch.tensor([1.0, 0, 0]).view(1, 3, 1, 1).expand(3, 3, 16, 16)
+    forms = {"tensor": red, "set": rx.ImageSet(red, [0, 1, 2]), "folder": tmp_path}
+    method = tiny(
+        "distill", pool, data, images=forms.get(form, sorted(tmp_path.iterdir())), val=None
+    )
+    method.fit()
+    is_red = (method.lessons.images == 255 * red[0]).flatten(1).all(1)
+    assert is_red.float().mean() == 0.5  # So few are joined by shapes.
+    assert method.memory.added == 0
+
+
+def test_other_images_cannot_resume_a_run(pool, data, tmp_path):
+    tiny("distill", pool, data, images=data.train, val=None).fit(tmp_path)
+    for images in (data.test, None):
+        with pytest.raises(rx.InputError, match="images"):
+            tiny("distill", pool, data, images=images, val=None).fit(tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("size", [8, 33])
+def test_shapes_are_varied_pictures_that_follow_from_the_generator(size):
+    first, second = (
+        rx.inversion.Shapes().draw(20, size, torch.Generator().manual_seed(0)) for _ in "ab"
+    )
+    assert torch.equal(first, second)
+    assert first.shape == (20, 3, size, size)
+    assert 0 <= first.min() < 0.1 < 0.9 < first.max() <= 1
+    assert first.std((2, 3)).mean() > 0.05

@@ -8,8 +8,10 @@ from torch import nn
 from toys import same_weights, tiny
 
 import rdfml_ext as rx
-from rdfml_ext.methods import resistance
-from rdfml_ext.methods.co_distillation import GlobalPerturbations, harmonise
+from rdfml_ext.methods.resistance import adversaries
+from rdfml_ext.methods.resistance import method as resistance
+from rdfml_ext.methods.resistance.perturbations import GlobalPerturbations
+from rdfml_ext.methods.resistance.unifiers import harmonise
 from rdfml_ext.methods.robustness import robust_accuracy
 
 
@@ -25,14 +27,18 @@ def make(data):
 )
 def test_each_learners_loss(name, support_too, make):
     method = make(concept_sees_support=support_too)
-    episode, encoder, shots = method._episode(), method.encoders[name].train(), method.config.shots
-    method._attack = lambda objective, clean, *_: clean.flip(-1)
-    natural, robust = method._losses(name, episode)
+    episode, encoder, shots = (
+        method._draw_episode(),
+        method.encoders[name].train(),
+        method.config.shots,
+    )
+    learner = method.learners[name]
+    natural, robust = learner.losses(episode, lambda objective, clean, *_: clean.flip(-1), None)
 
     seen = episode.images if support_too else episode.images[:, shots:]
     if name == "concept":
         classify, features, labels = (
-            method.concept_head,
+            learner.head,
             encoder(seen.flatten(0, 1)),
             episode.classes,
         )
@@ -81,11 +87,8 @@ def test_harmonisation_slows_the_more_robust_learner():
 )
 def test_harmonisation_reaches_the_learning_rate(enabled, factor, make):
     method = make(harmonise=enabled)
-    losses = method._losses
-    method._losses = lambda name, episode: (
-        losses(name, episode)[0],
-        torch.tensor(1.0 if name == "concept" else 4.0),
-    )
+    for learner, kl in zip(method.learners.values(), (4.0, 1.0), strict=True):
+        learner.losses = lambda *a, own=learner.losses, kl=kl: (own(*a)[0], torch.tensor(kl))
     method.step()
     rates = {
         name: update.optimizer.param_groups[0]["lr"] for name, update in method.updates.items()
@@ -109,7 +112,7 @@ def test_a_global_perturbation_ascends_the_summed_distance_from_the_class_mean()
 def test_global_perturbations_start_pgd_and_are_off_for_single_steps(make, monkeypatch):
     offsets = []
     monkeypatch.setattr(
-        resistance, "ascend", lambda _, start, clean, **__: offsets.append(start - clean) or clean
+        adversaries, "ascend", lambda _, start, clean, **__: offsets.append(start - clean) or clean
     )
     for enabled in (True, False):
         make(global_perturbation=enabled).step()
@@ -173,3 +176,25 @@ def test_catastrophic_overfitting_gives_a_warning(data):
 def test_classes_in_both_training_and_validation_are_refused(data):
     with pytest.raises(rx.InputError, match="in both train and val"):
         rx.Resistance(data.train, val=data.train)
+
+
+def test_images_recovered_from_a_pool_follow_flip_and_the_pool_is_recorded(pool, monkeypatch):
+    asked, recover = [], resistance.recover_images
+
+    def briefly(pool, recovery, **settings):
+        asked.append((recovery.flip, settings["precision"]))
+        return recover(pool, rx.inversion.Recovery(rx.inversion.PyramidImages(1)), **settings)
+
+    monkeypatch.setattr(resistance, "recover_images", briefly)
+    config = rx.Resistance.preset(flip=False, precision="float32").replace(
+        {"encoder.input_size": 16}
+    )
+    assert rx.Resistance(pool, config=config).describe()["pool"] == pool.describe()
+    assert asked == [(False, "float32")]
+
+
+def test_a_step_past_the_end_changes_no_weight(make):
+    method = make(learners="similarity", attack="none")
+    before = copy.deepcopy(list(method.fit().parameters()))
+    method.step()
+    assert all(map(torch.equal, before, method.encoder.parameters()))

@@ -28,12 +28,16 @@ def test_rosy_finds_the_benign_teachers_in_a_loop_of_ones_own():
     assert rosy.rsr(range(3)) > 0.95
 
 
-@pytest.mark.parametrize("name", ["teapot", "purer", "distill"])
+@pytest.mark.parametrize("name", ["teapot", "purer", "distill", "dro"])
 def test_methods_reward_the_selector_and_record_it(name, pool, data):
     rosy, records = rx.Rosy(len(pool)), []
-    tiny(name, pool, data, {"rounds": 4} if name == "distill" else {}, select=rosy).fit(
-        callback=records.append
-    )
+    tiny(
+        name,
+        pool,
+        data,
+        {"distill": {"rounds": 4}, "dro": {"reward_every": 1, "steps": 3}}.get(name),
+        select=rosy,
+    ).fit(callback=records.append)
     assert rosy.weights.any()
     assert records[-1]["teacher_probabilities"] == pytest.approx(
         rosy.probabilities.tolist(), abs=1e-6

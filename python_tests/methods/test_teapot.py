@@ -35,7 +35,7 @@ def steps_that_recover(method):
 
 def test_new_tasks_come_when_validation_stalls(pool, data):
     method, scores = tiny("teapot", pool, data, {"patience": 2}), iter([1, 2, 3, 3, 3, 4, 4, 5, 6])
-    method._val_accuracy = lambda: next(scores)
+    method.val_accuracy = lambda: next(scores)
     assert steps_that_recover(method) == [0, 5]
 
 

@@ -1,11 +1,13 @@
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
 import timm.layers
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d
 from toys import snapshot
 
@@ -106,3 +108,90 @@ def test_an_exception_leaves_no_hook_and_no_graph():
 def test_a_model_without_statistics_is_refused(model, message):
     with pytest.raises(rx.InputError, match=message):
         rx.BNStatLoss(model)
+
+
+def mixed():
+    """A plain layer and fused blocks."""
+    return seasoned(nn.Sequential(nn.BatchNorm2d(3), rx.nn.Conv4(4, input_size=16)))
+
+
+def inputs_of_layers(model, x):
+    found = {"0": x}
+    x = model[0](x)
+    for i, block in enumerate(model[1].features):
+        found[f"1.features.{i}.bn"] = x = block.conv(x)
+        x = nn.functional.max_pool2d(block.bn(x).relu(), 2)
+    return found
+
+
+def absolute(mean, var, running_mean, running_var):
+    return (mean - running_mean).abs().sum() + (var.sqrt() - running_var.sqrt()).abs().sum()
+
+
+@pytest.mark.parametrize("distance", ["l2", "squared", absolute])
+def test_terms_weights_and_distances(distance):
+    model, x = mixed(), torch.randn(4, 3, 16, 16, requires_grad=True)
+    power, expected = {"l2": 1, "squared": 2}.get(distance), {}
+    for name, own in inputs_of_layers(model, x).items():
+        (var, mean), bn = torch.var_mean(own, (0, 2, 3), correction=0), model.get_submodule(name)
+        gaps = mean - bn.running_mean, var - bn.running_var
+        expected[name] = (
+            sum(g.norm() ** power for g in gaps)
+            if power
+            else absolute(mean, var, bn.running_mean, bn.running_var)
+        )
+    with rx.BNStatLoss(model, weights={"0": 10, "1.features.2.bn": 0}, distance=distance) as stats:
+        model(x)
+        torch.testing.assert_close(stats.terms(), expected)
+        total = sum(expected.values()) + 9 * expected["0"] - expected["1.features.2.bn"]
+        assert_same_loss(stats.loss(), total, x)
+
+
+def test_a_mistyped_layer_or_distance_is_named():
+    with pytest.raises(rx.InputError, match=r"did you mean '1\.features\.0\.bn'"):
+        rx.BNStatLoss(mixed(), weights={"features.0.bn": 2})
+    with pytest.raises(rx.InputError, match="unknown distance"):
+        rx.BNStatLoss(mixed(), distance="l1")
+
+
+def test_passes_through_a_part_do_not_add_up():
+    model, x = mixed(), torch.randn(4, 3, 16, 16)
+    expected = measured(model, x)
+    with rx.BNStatLoss(model) as stats:
+        model(3 * x)
+        for _ in range(2):
+            model.forward(x)
+            torch.testing.assert_close(stats.loss(), expected)
+        model.forward(x)
+        model.forward(x)
+        with pytest.raises(rx.InputError, match="one pass or two"):
+            stats.loss()
+        stats.reset()
+        model.forward(x)
+        torch.testing.assert_close(stats.loss(), expected)
+
+
+def test_a_copy_made_inside_the_block_is_not_watched_and_keeps_no_hook():
+    model, x = mixed(), torch.randn(4, 3, 16, 16, requires_grad=True)
+    expected = measured(model, x)
+    with rx.BNStatLoss(model) as stats:
+        model(x)
+        copied, pickled = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        copied(2 * x), pickled(3 * x)
+        torch.testing.assert_close(stats.loss(), expected)
+    assert snapshot(copied) == snapshot(model)
+
+
+def test_activation_checkpointing_is_one_pass():
+    model, x = mixed(), torch.randn(4, 3, 16, 16, requires_grad=True)
+    expected = measured(model, x)
+    with rx.BNStatLoss(model) as stats:
+        checkpoint(model[1], model[0](x), use_reentrant=False)
+        assert_same_loss(stats.loss(), expected, x)
+        torch.testing.assert_close(stats.loss(), expected)
+
+
+def test_a_replica_of_data_parallel_is_refused():
+    layer = seasoned(nn.BatchNorm1d(3))
+    with rx.BNStatLoss(layer), pytest.raises(rx.InputError, match="DataParallel"):
+        layer._replicate_for_data_parallel()(torch.randn(4, 3))

@@ -97,3 +97,10 @@ def test_centring_follows_the_training_mean_and_acts_only_outside_training():
     assert trained.min() >= 0
     raw = encoder.eval().backbone(encoder.preprocess(images))
     torch.testing.assert_close(encoder(images), raw - trained.mean(0), atol=1e-3, rtol=0)
+
+
+def test_a_global_hook_sees_the_layers_of_fused_blocks():
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(type(m))):
+        rx.nn.Conv4(4, input_size=16).eval()(torch.rand(2, 3, 16, 16))
+    assert seen.count(nn.Conv2d) == seen.count(nn.BatchNorm2d) == 4

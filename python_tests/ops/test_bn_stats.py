@@ -130,3 +130,17 @@ def test_mistakes_are_named(device):
     ]:
         with pytest.raises(InputError, match=message):
             ops.bn_stat_loss(*arguments)
+
+
+@pytest.mark.parity
+@every_dtype
+def test_the_squared_distance(dtype, device):
+    def definition(x, running_mean, running_var):
+        mean, var = moments(x)
+        return (mean - running_mean).square().sum() + (var - running_var).square().sum()
+
+    def squared(*tensors):
+        return ops.bn_stat_loss(*tensors, distance="squared")
+
+    assert_parity(squared, definition, inputs((3, 300, 2, 3), device, dtype))
+    assert_differentiable_twice(squared, *inputs((3, 2, 2), device))

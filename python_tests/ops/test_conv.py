@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from parity import assert_differentiable_twice, assert_near, assert_parity, every_layout
 
-from rdfml_ext.ops._backend import extension, set_instruction_set
+from rdfml_ext.ops._backend import INSTRUCTION_SETS, instruction_set, set_instruction_set
 from rdfml_ext.ops.conv import conv3x3
 from rdfml_ext.ops.winograd import winograd_conv
 
@@ -54,14 +54,14 @@ class TestWinograd:
 
     @pytest.mark.parametrize("isa", ["baseline", "avx2"])
     def test_narrower_vectors(self, isa):
-        best = extension.current_isa()
-        if extension.Isa.__members__[isa].value > best.value:
+        best = instruction_set()
+        if INSTRUCTION_SETS.index(isa) > INSTRUCTION_SETS.index(best):
             pytest.skip(f"this CPU lacks {isa}")
         set_instruction_set(isa)
         try:
             assert_matches(winograd_conv, inputs(64, 32, 5, 6), upsample=True)
         finally:
-            set_instruction_set(best.name)
+            set_instruction_set(best)
 
     @either_way
     def test_second_derivatives(self, upsample):

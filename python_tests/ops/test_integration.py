@@ -8,7 +8,7 @@ from parity import assert_near, laid_out
 from torch.profiler import ProfilerActivity, profile
 
 from rdfml_ext import ops
-from rdfml_ext.ops._backend import extension, set_instruction_set
+from rdfml_ext.ops._backend import INSTRUCTION_SETS, instruction_set, set_instruction_set
 from rdfml_ext.ops._native import kernels
 from rdfml_ext.ops.block import bn_relu_pool
 from rdfml_ext.ops.conv import conv3x3
@@ -23,6 +23,17 @@ def _proto(x, metric):
     return ops.proto_logits(rows, labels, rows + 1, 3, metric)
 
 
+def _soft_proto(x):
+    rows = x.flatten(2)
+    mask = torch.arange(rows.shape[1], device=x.device) % 4 > 0
+    return ops.proto_logits(rows, rows[..., :3] + 0.1, rows + 1, 3, "dot", mask=mask)
+
+
+def _step_by_channel(x):
+    eps = torch.linspace(0.1, 0.4, x.shape[1], device=x.device).view(-1, 1, 1)
+    return ops.pgd_step(x, x / 2, x - 0.3, step_size=eps / 2, eps=eps, bounds=(eps, 1 - eps))
+
+
 def _channels(x, value):
     return torch.full(x.shape[1:2], value, device=x.device)
 
@@ -31,6 +42,9 @@ def _channels(x, value):
 PUBLIC = {
     "moments": lambda x: ops.channel_moments(x)[1],
     "bn loss": lambda x: ops.bn_stat_loss(x, _channels(x, 0.5), _channels(x, 2.0)),
+    "squared": lambda x: ops.bn_stat_loss(x, _channels(x, 0.5), _channels(x, 2.0), "squared"),
+    "soft, padded": _soft_proto,
+    "by channel": _step_by_channel,
     **{
         metric: functools.partial(_proto, metric=metric)
         for metric in ("sqeuclidean", "euclidean", "cosine")
@@ -101,7 +115,7 @@ def test_the_same_bits_each_time_on_any_number_of_threads(name, layout, device):
 
     def run():
         y = ALL[name](x.requires_grad_())
-        return y, *([] if name in ("linf", "l2") else torch.autograd.grad(y, x, y))
+        return y, *([] if name in ("linf", "l2", "by channel") else torch.autograd.grad(y, x, y))
 
     first = run()
     torch.set_num_threads(3)
@@ -117,8 +131,8 @@ def test_the_same_bits_each_time_on_any_number_of_threads(name, layout, device):
 )
 @pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
 def test_every_instruction_set_agrees(isa, dtype):
-    x, best = torch.rand(4, 37, 7, 9).to(dtype), extension.current_isa()
-    if extension.Isa.__members__[isa].value > best.value:
+    x, best = torch.rand(4, 37, 7, 9).to(dtype), instruction_set()
+    if INSTRUCTION_SETS.index(isa) > INSTRUCTION_SETS.index(best):
         pytest.skip(f"this CPU lacks {isa}")
     cases = [
         (op, laid_out(x, layout))
@@ -131,7 +145,7 @@ def test_every_instruction_set_agrees(isa, dtype):
         for case, wanted in zip(cases, expected, strict=True):
             assert_all_near(value_and_gradient(*case), wanted)
     finally:
-        set_instruction_set(best.name)
+        set_instruction_set(best)
 
 
 def allocated_bytes(work):
@@ -176,7 +190,7 @@ def test_opcheck(layout, device):
         "block_reduce": (y, winner, last, affine[0]),
         "block_backward": (y, winner, affine, last, stats, stats),
         "proto": (rows, labels, rows, 2, 2, True),
-        "proto_backward": (proto[0], labels, rows, *proto, 2),
+        "proto_backward": (proto[0], rows, labels, rows, *proto, 2, None),
         "pgd_step": step,
         "pgd_step_into": (x.clone(), *step),
     }
@@ -197,6 +211,10 @@ def test_raw_kernels_refuse_what_would_be_a_bad_read(device):
     x = torch.rand(2, 4, 6, device=device)
     with pytest.raises(ValueError, match="shape"):
         kernels.pgd_step(x, x[:1], x, 0.1, 0.1, False, 0.0, 1.0)
+    with pytest.raises(ValueError, match="shape"):
+        kernels.pgd_step(x, x, x, 0.1, 0.1, False, 0.0, 1.0, x[:, :2, :1])
+    with pytest.raises(ValueError, match="shape"):
+        kernels.proto(x, x[..., :2], x, 2, 0, False, x[:, :3, 0] > 0)
     with pytest.raises(ValueError, match="shape"):
         kernels.moments_backward(x, kernels.moments(x[:, :2]), kernels.moments(x), None)
 

@@ -90,11 +90,14 @@ def test_out_may_overlap_an_input(device):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("scale", [1e-30, 1e30])
-def test_the_l2_step_ignores_the_size_of_the_gradient(scale, device):
-    adv, clean, grad = inputs((2, 50), device)
+@pytest.mark.parametrize("size", [50, 9000])
+@pytest.mark.parametrize("scale", [1e-30, 1e30, 1e-160, 1e-200, 1e200, 1e-300, 1e300])
+def test_the_l2_step_ignores_the_size_of_the_gradient(scale, size, device):
+    adv, clean, grad = inputs(
+        (2, size), device, torch.float32 if 1e-38 < scale < 1e38 else torch.float64
+    )
     step = functools.partial(ops.pgd_step, adv, clean, **SETTINGS, norm="l2")
-    assert_near(step(grad * scale), step(grad))
+    assert_near(step(torch.stack([grad[0] * scale, grad[1]])), step(grad))
 
 
 @pytest.mark.parity
@@ -132,9 +135,95 @@ def test_mistakes_are_named(device):
         ({"eps": -1}, "eps must be"),
         ({"step_size": torch.nan}, "step_size must be"),
         ({"bounds": (1, 0)}, "bounds must be"),
+        ({"eps": torch.ones(2, device=device)}, "eps has shape"),
+        ({"eps": torch.ones(3, device="meta")}, "eps is on meta"),
         ({"norm": "l1"}, "unknown norm"),
         ({"out": adv.double()}, "out must have"),
         ({"out": adv.clone().requires_grad_()}, "not differentiable"),
     ]:
         with pytest.raises(InputError, match=message):
             ops.pgd_step(**{"adv": adv, "clean": clean, "grad": grad, **SETTINGS, **changes})
+
+
+def settings_of_shape(form, shape, device):
+    ones = [1] * (len(shape) - 2)
+    forms = {
+        "sample": (shape[0], 1, *ones),
+        "channel": (shape[1], *ones),
+        "both": (*shape[:2], *ones),
+    }
+    return torch.rand(4, *forms.get(form, shape)).to(device)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
+@every_norm
+@pytest.mark.parametrize("form", ["sample", "channel", "both", "element"])
+@pytest.mark.parametrize("shape", [(5, 4), (3, 3, 5, 7), (2, 3, 40, 40), (2, 7, 4, 2)], ids=str)
+def test_settings_may_be_tensors(shape, form, norm, layout, dtype, device):
+    adv, clean, grad = inputs(shape, device, dtype)
+    _, _, low, high = values = settings_of_shape(form, shape, device)
+    step_size, eps, *_ = (
+        values if norm == "linf" else 3 * settings_of_shape("sample", shape, device)
+    )
+    settings = {
+        "step_size": step_size / 5,
+        "eps": eps / 5,
+        "norm": norm,
+        "bounds": (low / 2, 1 - high / 2),
+    }
+    result = ops.pgd_step(laid_out(adv, layout), clean, grad, **settings)
+    assert result.dtype == dtype
+    assert_near(
+        result,
+        definition(adv.double(), clean.double(), grad.double(), **settings),
+        1 + 1e4 * (dtype == torch.float64),
+    )
+
+
+@every_norm
+def test_a_step_in_normalised_space_is_the_step_on_the_pixels(norm, device):
+    adv, clean, grad = inputs((3, 3, 4, 4), device)
+    mean, std = 0.2 + torch.rand(2, 3, 1, 1, device=device)
+    normalised = ops.pgd_step(
+        (adv - mean) / std,
+        (clean - mean) / std,
+        grad * std,
+        step_size=0.05 / std,
+        eps=0.1 / std,
+        norm=norm,
+        bounds=(-mean / std, (1 - mean) / std),
+    )
+    assert_near(normalised * std + mean, ops.pgd_step(adv, clean, grad, **SETTINGS, norm=norm))
+
+
+@every_norm
+def test_tensor_settings_have_derivatives(norm, device):
+    adv, clean, grad = inputs((2, 4), device)
+    eps = torch.tensor([[0.05], [0.15]], device=device, dtype=torch.float64)
+    step = functools.partial(ops.pgd_step, step_size=0.05, norm=norm, bounds=None)
+    assert_differentiable_twice(functools.partial(step, eps=eps), adv, clean, grad)
+    assert_differentiable_twice(
+        lambda a, e: step(a, clean.double(), grad.double(), eps=e), adv, eps
+    )
+
+
+@pytest.mark.parametrize("name", ["step_size", "eps", "bounds"])
+def test_wrong_values_in_a_tensor_are_named_on_the_cpu(name):
+    wrong = torch.tensor([0.1, -0.1, 0.1])
+    with pytest.raises(InputError, match=f"{name} must be"):
+        ops.pgd_step(
+            *inputs((2, 3), "cpu"), **SETTINGS | {name: (0, wrong) if name == "bounds" else wrong}
+        )
+
+
+@pytest.mark.filterwarnings("error")
+def test_normalised_images_warn_only_under_the_default_bounds():
+    adv, clean, grad = inputs((9, 3, 4, 4), "cpu")
+    ops.pgd_step(adv, clean, grad, **SETTINGS)
+    clean = 4 * clean - 2
+    assert (ops.pgd_step(clean, clean, grad, **SETTINGS, bounds=None) - clean).abs().max() < 0.051
+    ops.pgd_step(clean, clean, grad, **SETTINGS, bounds=(0.0, 1.0))
+    with pytest.warns(UserWarning, match="outside the default bounds"):
+        ops.pgd_step(clean, clean, grad, **SETTINGS)

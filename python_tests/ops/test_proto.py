@@ -17,14 +17,18 @@ from parity import (
 from rdfml_ext import InputError, ops
 
 pytestmark = pytest.mark.usefixtures("backend")
-every_metric = pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine"])
+every_metric = pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine", "dot"])
 # tasks, support images, queries, features, ways
 SHAPES = [(1, 2, 1, 3, 2), (3, 13, 7, 37, 5), (2, 25, 9, 640, 5), (1, 40, 5, 64, 19)]
 
 
 def definition(support, query, labels, ways, metric):
-    members = F.one_hot(labels, ways).to(support.dtype).mT
+    members = (
+        (labels if labels.is_floating_point() else F.one_hot(labels, ways)).to(support.dtype).mT
+    )
     prototypes = (members @ support / members.sum(-1, keepdim=True))[:, None]
+    if metric == "dot":
+        return (query[:, :, None] * prototypes).sum(-1)
     if metric == "cosine":
         return F.cosine_similarity(query[:, :, None], prototypes, -1) - 1
     distances = (query[:, :, None] - prototypes).norm(dim=-1)
@@ -106,7 +110,7 @@ def test_zero_distances_and_zero_vectors_have_finite_gradients(metric, device):
     support = torch.tensor([[0.0, 0], [1, 2]], device=device, requires_grad=True)
     logits = ops.proto_logits(support, torch.arange(2, device=device), support, 2, metric)
     assert logits.diagonal().tolist() == pytest.approx(
-        [-1 if metric == "cosine" else 0, 0], abs=1e-6
+        {"cosine": [-1, 0], "dot": [0, 5]}.get(metric, [0, 0]), abs=1e-6
     )
     assert torch.autograd.grad(logits.sum(), support)[0].isfinite().all()
 
@@ -159,3 +163,102 @@ def test_other_mistakes_are_named(device):
     ]:
         with pytest.raises(InputError, match=message):
             ops.proto_logits(*arguments)
+
+
+@pytest.mark.parity
+@every_dtype
+@every_metric
+@pytest.mark.parametrize("shape", [(2, 3, 2, 5, 4), (3, 13, 7, 37, 5), (1, 9, 5, 160, 12)], ids=str)
+def test_soft_labels_and_their_gradient(shape, metric, dtype, device):
+    tasks, known, queries, features, ways = shape
+    support, query = (torch.randn(tasks, n, features).to(device, dtype) for n in (known, queries))
+    labels = (torch.rand(tasks, known, ways) + 0.1).to(device, dtype)
+    labels[:, 0, ::2] = 0
+    assert_parity(
+        lambda s, y, q: ops.proto_logits(s, y, q, ways, metric),
+        lambda s, y, q: definition(s, q, y, ways, metric),
+        [support, labels, query],
+        leeway=2,
+    )
+
+
+@pytest.mark.parity
+@every_metric
+@pytest.mark.parametrize("soft", [False, True])
+def test_padded_tasks_give_what_each_gives_alone(soft, metric, device):
+    sizes, ways = [(7, 3), (2, 2), (11, 7)], 13
+    support, query = (
+        torch.full((3, 11, 24), torch.nan, device=device),
+        torch.randn(3, 4, 24, device=device),
+    )
+    labels = torch.full((3, 11, ways), torch.nan) if soft else torch.full((3, 11), -(2**40))
+    mask = torch.zeros(3, 11, dtype=torch.bool)
+    for i, (known, own) in enumerate(sizes):
+        rows, hard = torch.randperm(11)[:known], torch.arange(known) % own
+        mask[i, rows], support[i, rows] = True, torch.randn(known, 24, device=device)
+        labels[i, rows] = F.pad(torch.rand(known, own), (0, ways - own)) if soft else hard
+    labels, mask = labels.to(device).requires_grad_(soft), mask.to(device)
+    inputs = [support.requires_grad_(), query.requires_grad_(), *[labels] * soft]
+    logits = ops.proto_logits(support, labels, query, ways, metric, mask=mask)
+    loss = 0
+    for i, (_, own) in enumerate(sizes):
+        kept = labels[i, mask[i]][..., :own] if soft else labels[i, mask[i]]
+        alone = definition(support[i, mask[i]][None], query[i][None], kept[None], own, metric)[0]
+        assert_near(logits[i, :, :own], alone)
+        assert (logits[i, :, own:] == -torch.inf).all()
+        loss = loss + alone.logsumexp(1).sum()
+    for pair in zip(
+        *(torch.autograd.grad(x, inputs) for x in (logits.logsumexp(2).sum(), loss)), strict=True
+    ):
+        assert_near(*pair, leeway=3)
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("soft", [False, True])
+def test_tasks_may_share_their_labels_and_mask(soft, device):
+    support, labels, query = task(3, 8, 4, 6, 2, device)
+    labels, mask = (
+        torch.rand(8, 2, device=device) if soft else labels[0],
+        torch.arange(8, device=device) != 5,
+    )
+    each = [t.expand(3, *t.shape).contiguous() for t in (labels, mask)]
+    expected = ops.proto_logits(support, each[0], query, 2, mask=each[1])
+    assert torch.equal(ops.proto_logits(support, labels, query, 2, mask=mask), expected)
+    assert_near(ops.proto_logits(support[1], labels, query[1], 2, mask=mask), expected[1])
+
+
+@every_metric
+def test_soft_and_padded_labels_have_second_derivatives(metric, device):
+    support, _, query = task(1, 4, 2, 3, 2, device)
+    mask = torch.tensor([True, False, True, True], device=device)
+    assert_differentiable_twice(
+        lambda s, y, q: ops.proto_logits(s, y, q, 2, metric, mask=mask),
+        support,
+        torch.rand(1, 4, 2, device=device) + 0.1,
+        query,
+    )
+
+
+@pytest.mark.parity
+def test_soft_labels_stay_accurate_far_from_zero(device):
+    support, _, query = task(1, 6, 3, 16, 2, device)
+    assert_parity(
+        lambda s, y, q: ops.proto_logits(s, y, q, 2),
+        lambda s, y, q: definition(s, q, y, 2, "sqeuclidean"),
+        [support + 100, torch.rand(1, 6, 2, device=device), query + 100],
+    )
+
+
+def test_mistakes_in_soft_labels_and_masks_are_named(device):
+    support, labels, query = task(2, 4, 3, 5, 2, device)
+    for changes, message in [
+        ({"labels": torch.rand(2, 4, 3, device=device)}, "soft labels must have shape"),
+        ({"labels": F.one_hot(0 * labels, 2).float()}, "no support for class 1"),
+        ({"mask": labels}, "mask must be a bool"),
+        ({"mask": labels[:, :3] > 0}, "mask must have shape"),
+        ({"mask": labels >= 0, "labels": labels + 1}, "labels holds 2"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            ops.proto_logits(
+                **{"support": support, "labels": labels, "query": query, "n_way": 2} | changes
+            )

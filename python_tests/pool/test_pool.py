@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -7,8 +8,10 @@ import safetensors.torch
 import timm
 import torch
 import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
-from toys import snapshot, tiny
+from toys import json_values, snapshot, tiny
 
 import rdfml_ext as rx
 from rdfml_ext.pool import pool as pool_module
@@ -183,3 +186,17 @@ def test_a_published_model_brings_its_preprocessing():
     )
     for image, label in recovered:
         assert int(label.split(":")[1]) in teacher(image[None])[0].topk(20).indices
+
+
+@given(
+    key=st.sampled_from(["arch", "input_size", "mean", "std", "features", "bgr", "arch_args"]),
+    argument=st.sampled_from([None, "width", "num_classes", "in_channels"]),
+    value=json_values,
+)
+def test_any_pool_json_loads_or_is_a_clear_error(key, argument, value, model, tmp_path):
+    torch.save(model.state_dict(), tmp_path / "a.pt")
+    own = {key: value} if argument is None else {"arch_args": {argument: value}}
+    (tmp_path / "pool.json").write_text(json.dumps({"defaults": SETTINGS, "models": {"a.pt": own}}))
+    with contextlib.suppress(rx.InputError):
+        teacher = rx.ModelPool.from_folder(tmp_path).load(0, CPU)
+        assert teacher.features(torch.rand(1, 3, 16, 16)).isfinite().all()

@@ -3,8 +3,10 @@
 After adding to the public surface, write the pin again with `python test_promises.py`.
 """
 
+import dataclasses
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import typer
 
 import rdfml_ext as rx
 from rdfml_ext.cli import app, main
-from rdfml_ext.cli.train import METHODS
+from rdfml_ext.training import METHODS, Run
 
 HERE = Path(__file__).parent
 
@@ -40,8 +42,12 @@ def surface():
                         member[0] != "_" or member in ("__init__", "__call__")
                     ):
                         yield f"{path}.{member}{parameters(function)}"
-    for name, kind in METHODS.items():
-        yield f"settings of {name}: " + " ".join(vars(kind.presets["fast"]))
+    for name in sorted(
+        name for name in METHODS if METHODS[name].__module__.startswith("rdfml_ext")
+    ):
+        config = METHODS[name].preset()
+        keys = [field.name for field in dataclasses.fields(config)] + list(config.former_names)
+        yield f"settings of {name}: " + " ".join(keys)
     for name, command in typer.main.get_command(app).commands.items():
         yield f"rdfml {name} " + " ".join(
             flag for p in command.params for flag in p.opts + p.secondary_opts
@@ -50,6 +56,56 @@ def surface():
 
 def test_the_public_names_and_signatures_are_as_pinned():
     assert list(surface()) == (HERE / "surface.txt").read_text().splitlines()
+
+
+def parsed(line):
+    """A line's name; its positional parameters, with their defaults; and the rest of its words."""
+    if match := re.fullmatch(r"([\w.]+)\((.*)\)", line):
+        words = re.split(r", (?![^(]*\))", match[2]) if match[2] else []
+        star = next((i for i, word in enumerate(words) if word[0] == "*"), len(words))
+        return match[1], words[:star], set(words[star:]) - {"*"}
+    name, words = re.fullmatch(r"(settings of \w+:|rdfml \w+|\S+)(.*)", line).groups()
+    return name, [], set(words.split())
+
+
+@pytest.mark.parametrize("stored", sorted(HERE.glob("format-*")), ids=lambda path: path.name)
+def test_every_call_that_a_release_took_is_still_taken(stored):
+    now = {name: rest for name, *rest in map(parsed, surface())}
+    for name, positional, named in map(parsed, (stored / "surface.txt").read_text().splitlines()):
+        own, own_named = now[name]
+        for old, new in zip(positional, own[: len(positional)], strict=True):
+            assert new == old or new.startswith(f"{old}="), name
+        assert all("=" in added for added in own[len(positional) :]), name
+        assert named <= own_named | set(own), name
+
+
+UNFINISHED = HERE / "format-1/methods"
+COMMANDS = json.loads((UNFINISHED / "commands.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore:DRO rewards", "ignore:the images that RESISTANCE")
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_methods_format_1_run_opens_and_resumes_under_its_own_settings(
+    name, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(UNFINISHED)
+    expected, run = safetensors.torch.load_file("expected.safetensors"), Run(tmp_path / "run")
+    if name in expected:
+        torch.testing.assert_close(rx.load_encoder(name)(expected["images"]), expected[name])
+    shutil.copytree(name, run.folder)
+    before, kind = run.records(), METHODS[run.description()["method"]]
+    changed = {key: config.replace(precision="bfloat16") for key, config in kind.presets.items()}
+    monkeypatch.setattr(kind, "presets", changed)
+    monkeypatch.setattr(
+        kind, "fit", lambda self, *a, fit=kind.fit, **k: used.append((fit(self, *a, **k), self))
+    )
+    used = []
+    assert main([*COMMANDS[name].split(), f"--out={run.folder}", "--resume"]) == 0
+    [(encoder, method)] = used
+    assert method.config.precision == "auto"
+    assert run.records()[: len(before)] == before
+    assert run.records()[-1]["step"] == method.total_steps
+    assert torch.equal(rx.load_encoder(run.folder)(expected["images"]), encoder(expected["images"]))
 
 
 @pytest.mark.parametrize("stored", sorted(HERE.glob("format-*")), ids=lambda path: path.name)

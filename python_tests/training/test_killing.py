@@ -18,7 +18,7 @@ WRITING = "pathlib:Path.replace"
         ("teapot", INVERTING, 1),
         ("teapot", INVERTING, 6),
         ("distill", INVERTING, 6),
-        ("distill", "rdfml_ext.methods.feature_space:FeatureSpace.locate", 2),
+        ("distill", "rdfml_ext.methods.distillation.feature_space:FeatureSpace.locate", 2),
         *((name, UPDATING, 4) for name in ("teapot", "distill", "resistance", "purer", "dro")),
         *(("teapot", WRITING, call) for call in (1, 2, 9, 10, 11, 12)),
     ],

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from processes import exit_codes, shared_work, train
+from processes import bn_loss_over_ranks, exit_codes, shared_work, train
 from toys import same_weights
 
 import rdfml_ext as rx
@@ -38,3 +38,7 @@ def test_a_killed_rank_ends_the_job_resumably(pool_folder, tmp_path):
     assert exit_codes(*arguments, tmp_path / "broken", ranks=tmp_path / "b") == [0, 0]
     assert exit_codes(*arguments, tmp_path / "whole", ranks=tmp_path / "c") == [0, 0]
     assert same_weights(rx.load_encoder(tmp_path / "broken"), rx.load_encoder(tmp_path / "whole"))
+
+
+def test_the_bn_loss_is_that_of_the_whole_batch(tmp_path):
+    assert exit_codes(bn_loss_over_ranks, ranks=tmp_path / "meet") == [0, 0]

@@ -8,9 +8,9 @@ import torch
 from toys import KINDS, same_weights, tiny
 
 import rdfml_ext as rx
+from rdfml_ext._support.storage import load_state, save_state
 from rdfml_ext.training import Run
 from rdfml_ext.training.muon import orthogonalise
-from rdfml_ext.training.storage import load_state, save_state
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -88,17 +88,22 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """Eval mode, with no gradient computed for any parameter."""
+def without_weight_gradients(model: nn.Module) -> Iterator[None]:
     trainable = [p for p in model.parameters() if p.requires_grad]
     for parameter in trainable:
         parameter.requires_grad = False
     try:
-        with eval_mode(model):
-            yield
+        yield
     finally:
         for parameter in trainable:
             parameter.requires_grad = True
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Eval mode, with no gradient computed for any parameter."""
+    with without_weight_gradients(model), eval_mode(model):
+        yield
 
 
 @contextmanager

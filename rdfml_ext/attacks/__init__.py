@@ -1,4 +1,4 @@
-"""Adversarial attacks on any module that maps images in [0, 1] to logits."""
+"""Adversarial attacks on any function from images to logits."""
 
 from rdfml_ext.attacks.autoattack import AutoAttack
 from rdfml_ext.attacks.base import Attack, AttackResult

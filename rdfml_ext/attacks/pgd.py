@@ -1,16 +1,19 @@
-"""Projected gradient descent, on cross-entropy or on the margin."""
+"""Projected gradient descent, on cross-entropy, on the margin, or on a loss of one's own."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from rdfml_ext._support.errors import check_count
+from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.seeds import generator
-from rdfml_ext.attacks.base import Attack, AttackResult
+from rdfml_ext.attacks.ball import Ball, of_rows, placed
+from rdfml_ext.attacks.base import Attack, AttackResult, Goal, as_classes
 from rdfml_ext.attacks.steps import gradient_of, random_offset
-from rdfml_ext.ops import pgd_step
+from rdfml_ext.attacks.victim import Model, Victim, by_class
+from rdfml_ext.ops._checks import Setting
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,15 @@ class PGD(Attack):
 
     Attributes:
         step_size: By default eps / 4, or more if the steps could not otherwise cross the ball.
+        loss_fn: Maps (logits, labels) to a loss for each image, to be ascended in place of `loss`.
+            With a target it gets that instead of the labels, and is descended.
     """
 
     steps: int = 20
-    step_size: float | None = None
+    step_size: Setting | None = None
     restarts: int = 1
     random_start: bool = True
+    loss_fn: Callable[[Tensor, Any], Tensor] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -40,42 +46,101 @@ class PGD(Attack):
         true, others = _split_logits(logits, labels)
         return others.logsumexp(1) - true
 
+    def perturb(
+        self,
+        model: Model,
+        images: Tensor,
+        labels: Any,
+        *,
+        target: Tensor | int | None = None,
+        start: Tensor | None = None,
+        seed: int | None = None,
+    ) -> Tensor:
+        """Adversarial images to train on: the last iterate, after every step on every image.
+
+        The model runs in the mode that it is in, and its running statistics are put back
+        afterwards. On a GPU nothing waits for the device, so the images are not checked there.
+
+        Args:
+            labels: They reach `loss_fn` unchecked, so they may be such as the clean logits.
+            start: Where to begin, in place of a random point.
+            seed: For the random point. By default it comes from torch's global generator.
+        """
+        victim = Victim(model, images.dtype)
+        with victim.borrowed(keep_mode=True), torch.enable_grad():
+            ball = Ball.around(images, self.eps, self.norm, self.bounds, check=images.is_cpu)
+            rng = None if seed is None else generator(seed, "start", 0)
+            point = (
+                self._start(ball, rng)
+                if start is None
+                else start.detach().to(ball.clean, copy=True)
+            )
+            labels = labels if target is None else as_classes(target, images)
+            size = self._step_size(ball)
+            for _ in range(self.steps):
+                seen = ball.rounded(point).detach().requires_grad_()
+                loss = self._objective(victim(seen), labels, target is not None)
+                point = ball.step(point.detach(), gradient_of(loss, seen), size)
+        return ball.rounded(point)
+
+    def _objective(self, logits: Tensor, labels: Any, targeted: bool) -> Tensor:
+        own = self.loss_fn is not None
+        losses = (
+            self.loss_fn(logits, labels) if self.loss_fn else self.loss(by_class(logits), labels)
+        )
+        if own and not isinstance(losses, Tensor):
+            raise InputError(f"loss_fn must return a tensor, not {type(losses).__name__}")
+        return -losses.sum() if targeted else losses.sum()
+
+    def _start(self, ball: Ball, rng: torch.Generator | None) -> Tensor:
+        if not self.random_start:
+            return ball.clean
+        return ball.clip(ball.clean + random_offset(ball.clean, ball.eps, self.norm, rng))
+
+    def _step_size(self, ball: Ball) -> Setting:
+        if self.step_size is None:
+            return ball.eps * max(0.25, 2.5 / self.steps)
+        return placed(self.step_size, ball.clean)
+
     def _search(
-        self, model: nn.Module, clean: Tensor, labels: Tensor, classes: int, seed: int
+        self, model: Victim, ball: Ball, goal: Goal, rows: Tensor, classes: int, seed: int
     ) -> AttackResult:
-        result = AttackResult(clean.clone(), torch.zeros_like(labels, dtype=torch.bool))
+        size = self._step_size(ball)
+        size = size if self.step_size is None else of_rows(size, ball.clean, rows)
+        found = ball.clean.to(ball.dtype, copy=True)
+        result = AttackResult(found, torch.zeros_like(rows, dtype=torch.bool))
         for restart in range(self.restarts):
-            start = clean
-            if self.random_start:
-                offset = random_offset(
-                    clean, self.eps, self.norm, generator(seed, "start", restart)
-                )
-                start = (clean + offset).clamp_(0, 1)
-            self._climb(model, start, clean, labels, result)
+            start = self._start(ball, generator(seed, "start", restart))
+            self._climb(model, ball, goal, start, size, result)
         return result
 
     def _climb(
-        self, model: nn.Module, adv: Tensor, clean: Tensor, labels: Tensor, result: AttackResult
+        self,
+        model: Victim,
+        ball: Ball,
+        goal: Goal,
+        point: Tensor,
+        size: Setting,
+        result: AttackResult,
     ) -> None:
-        size = self.eps * max(0.25, 2.5 / self.steps) if self.step_size is None else self.step_size
-        rows = torch.arange(len(clean), device=clean.device)
+        rows = torch.arange(len(point), device=point.device)
         found, broken = result
         for step in range(self.steps + 1):
-            if clean.is_cpu and broken[rows].any():  # On a GPU this would wait for the device.
+            if point.is_cpu and broken[rows].any():  # On a GPU this would wait for the device.
                 keep = ~broken[rows]
-                rows, adv, clean, labels = rows[keep], adv[keep], clean[keep], labels[keep]
+                size, ball, goal = of_rows(size, point, keep), ball[keep], goal.of_rows(keep)
+                rows, point = rows[keep], point[keep]
                 if len(rows) == 0:
                     return
             with torch.set_grad_enabled(step < self.steps):
-                adv = adv.detach().requires_grad_()
-                logits = model(adv)
-                loss = self.loss(logits, labels).sum()
-            settled = broken[rows].view(-1, *[1] * (adv.dim() - 1))
-            found[rows] = torch.where(settled, found[rows], adv)
-            broken[rows] |= logits.argmax(1) != labels
+                seen = ball.rounded(point).detach().requires_grad_()
+                logits = model(seen)
+                loss = self._objective(logits, *goal)
+            settled = broken[rows].view(-1, *[1] * (seen.dim() - 1))
+            found[rows] = torch.where(settled, found[rows], seen)
+            broken[rows] |= goal.met(logits)
             if step < self.steps:
-                grad = gradient_of(loss, adv)
-                adv = pgd_step(adv, clean, grad, step_size=size, eps=self.eps, norm=self.norm)
+                point = ball.step(point, gradient_of(loss, seen), size)
 
 
 @dataclass(frozen=True)
@@ -89,5 +154,7 @@ class CW(PGD):
 
 def _split_logits(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The label's logit, and all logits with that one set to minus infinity."""
-    own = F.one_hot(labels, logits.shape[1]).bool()
-    return logits.where(own, 0.0).sum(1), logits.masked_fill(own, -torch.inf)
+    if labels.is_floating_point() or labels.shape != logits.shape[:1]:
+        raise InputError("labels must be one class for each image, unless there is a loss_fn")
+    own = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    return logits.gather(1, labels[:, None])[:, 0], logits.masked_fill(own, -torch.inf)

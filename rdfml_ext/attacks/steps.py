@@ -1,5 +1,6 @@
 """The moves that attacks and adversarial training are made of."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.ops import pgd_step
+from rdfml_ext.ops._checks import Setting
 
 Objective = Callable[[Tensor], Tensor]
 
@@ -20,13 +22,18 @@ def gradient_of(loss: Tensor, images: Tensor) -> Tensor:
     return grad
 
 
-def random_offset(like: Tensor, eps: float, norm: str, rng: torch.Generator) -> Tensor:
-    """A uniform draw from each sample's ball."""
+def random_offset(like: Tensor, eps: Setting, norm: str, rng: torch.Generator | None) -> Tensor:
+    """A uniform draw from each sample's ball. With no CPU generator, it is drawn on the device."""
+    if isinstance(eps, Tensor):
+        return eps * random_offset(like, 1.0, norm, rng)
+    device = like.device if rng is None else "cpu"
     if norm == "linf":
-        offset = torch.empty(like.shape).uniform_(-eps, eps, generator=rng)
+        offset = torch.empty(like.shape, device=device).uniform_(-eps, eps, generator=rng)
     else:
-        offset = torch.randn(len(like), like[0].numel(), generator=rng)
-        radius = eps * torch.rand(len(like), 1, generator=rng) ** (1 / offset.shape[1])
+        offset = torch.randn(len(like), math.prod(like.shape[1:]), generator=rng, device=device)
+        radius = eps * torch.rand(len(like), 1, generator=rng, device=device) ** (
+            1 / offset.shape[1]
+        )
         offset = (offset * radius / offset.norm(dim=1, keepdim=True)).view(like.shape)
     return offset.to(like)
 
@@ -39,7 +46,7 @@ def ascend(
     adv = start.detach().clamp(0, 1)
     for _ in range(steps):
         grad = gradient_of(objective(adv.requires_grad_()), adv)
-        adv = pgd_step(adv.detach(), clean, grad, step_size=step_size, eps=eps)
+        adv = pgd_step(adv.detach(), clean, grad, step_size=step_size, eps=eps, bounds=(0, 1))
     return adv
 
 

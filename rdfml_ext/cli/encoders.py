@@ -38,7 +38,7 @@ def is_model_name(source: str) -> bool:
 
 
 def open_encoder(source: str, device: torch.device) -> Encoder:
-    return (published_encoder if is_model_name(source) else load_encoder)(source).to(device)  # type: ignore[operator]
+    return (published_encoder if is_model_name(source) else load_encoder)(source).to(device)
 
 
 def open_classifier(

@@ -9,7 +9,7 @@ from typer import Option
 from rdfml_ext import evaluation
 from rdfml_ext._support.devices import resolve_device
 from rdfml_ext._support.errors import InputError
-from rdfml_ext.attacks.base import check_eps
+from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.encoders import Source, is_model_name, open_encoder
 from rdfml_ext.cli.output import say, say_table

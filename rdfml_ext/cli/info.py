@@ -7,7 +7,7 @@ import torch
 
 from rdfml_ext._support.devices import has_bfloat16
 from rdfml_ext.cli.output import say_table
-from rdfml_ext.ops._backend import absent_because, backend, extension
+from rdfml_ext.ops._backend import absent_because, backend, extension, instruction_set
 
 
 def info() -> None:
@@ -22,7 +22,7 @@ def info() -> None:
             (f"{device} backend", backend(device) if reason is None else f"reference ({reason})")
         )
     if extension is not None:
-        rows.append(("instruction set", extension.current_isa().name))
+        rows.append(("instruction set", instruction_set()))
         rows.append(
             ("built with", f"{extension.compiler}, against torch {extension.torch_version}")
         )

@@ -91,7 +91,7 @@ def _files_at(path: Path) -> list[Path]:
 def _answers(
     classifier: FewShotClassifier, files: Sequence[Path], count: int, reject: float | None
 ) -> Iterator[dict[str, Any]]:
-    with progress_bar((), "classifying", total=len(files)) as bar:
+    with progress_bar(files, "classifying") as bar:
         for start in range(0, len(files), _FILES_AT_ONCE):
             part = files[start : start + _FILES_AT_ONCE]
             probabilities, unknown = classifier.assess(part, reject=reject)

@@ -122,7 +122,9 @@ def settings(
     """List a method's settings, with their values and meanings."""
     rows = list(explain(_config(method, preset, learner, robust, settings)))
     for index, (key, value, meaning) in enumerate(rows):
-        say(f"{key}={value if isinstance(value, str) else json.dumps(value, separators=',:')}")
+        say(
+            f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
+        )
         if all(meaning != following for *_, following in rows[index + 1 : index + 2]):
             for line in textwrap.wrap(meaning, 92):
                 say(f"    {line}")

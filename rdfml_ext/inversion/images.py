@@ -48,7 +48,13 @@ class PyramidImages(Settings):
     lr: NonNegative = 0.15
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     noise: tuple[NonNegative, ...] = (0.5, 0.4, 0.25, 0.1, 0.0)
-    weights: Annotated[tuple[Finite, ...], Meta(min_length=1, max_length=11)] = (1, 1, 1, 0.7, 0.35)
+    weights: Annotated[tuple[Finite, ...], Meta(min_length=1, max_length=11)] = (
+        1.0,
+        1.0,
+        1.0,
+        0.7,
+        0.35,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

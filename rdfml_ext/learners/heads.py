@@ -23,7 +23,9 @@ class _NearestMean(nn.Module):
 
     def forward(self, query: Tensor) -> Tensor:
         tasks, ways = self.prototypes.shape[:2]
-        if torch.compiler.is_exporting() and self.metric != "cosine":  # One op for all classes.
+        if torch.compiler.is_exporting() and self.metric.endswith(
+            "euclidean"
+        ):  # One op for all classes.
             squares = (query[:, :, None] - self.prototypes[:, None]).square().sum(-1)
             return -self.scale * (squares.sqrt() if self.metric == "euclidean" else squares)
         labels = torch.arange(ways, device=query.device).expand(tasks, -1)
@@ -73,7 +75,7 @@ class ProtoNet(Head, Settings):
     """
 
     name = "protonet"
-    metric: Literal["sqeuclidean", "euclidean", "cosine"] = "sqeuclidean"
+    metric: Literal["sqeuclidean", "euclidean", "cosine", "dot"] = "sqeuclidean"
     scale: Positive = 1.0
 
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:

@@ -16,7 +16,7 @@ def demo_methods(
     shared = {"steps": steps, "validate_every": max(1, steps // 5), "recovery.flip": flip}
     teapot = Teapot.preset().replace(shared, opening_tasks=len(pool), task_budget=len(pool))
     distillation = PoolDistillation.preset().replace(
-        shared, min_tasks=len(pool), rounds=6, images_per_round=1024
+        shared, min_tasks=len(pool), rounds=6, images_per_round=min(1024, 4 * steps)
     )
     return {
         "TEAPOT": Teapot(pool, config=teapot, **arguments),

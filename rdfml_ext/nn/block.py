@@ -14,7 +14,7 @@ from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops.block import bn_relu_pool
 from rdfml_ext.ops.conv import conv3x3
 
-StatsHook = Callable[[nn.BatchNorm2d, Tensor], None]
+StatsHook = Callable[[nn.BatchNorm2d, Tensor, int], None]
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -46,7 +46,7 @@ class ConvBlock(nn.Module):
         self._stats_hooks: OrderedDict[int, StatsHook] = OrderedDict()
 
     def register_stats_hook(self, hook: StatsHook) -> RemovableHandle:
-        """Have `hook(bn, stats)` called with the (2, C) moments of each input to BatchNorm."""
+        """Have `hook(bn, stats, count)` called with the (2, C) moments of BatchNorm's input."""
         handle = RemovableHandle(self._stats_hooks)
         self._stats_hooks[handle.id] = hook
         return handle
@@ -63,7 +63,7 @@ class ConvBlock(nn.Module):
             y = F.max_pool2d(F.relu(bn(x)), 2)
             stats = torch.stack(channel_moments(x)) if hooks else x
         for hook in hooks.values():
-            hook(bn, stats)
+            hook(bn, stats, x.numel() // x.shape[1])
         return y
 
     def _fused(self, x: Tensor) -> tuple[Tensor, Tensor]:

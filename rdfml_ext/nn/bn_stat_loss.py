@@ -1,16 +1,22 @@
 """The BN-statistic loss of a whole model."""
 
+import functools
+from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.hooks import RemovableHandle
 
-from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.errors import InputError, check_choice, check_keys
 from rdfml_ext.nn.block import ConvBlock
-from rdfml_ext.ops import bn_stat_loss
+from rdfml_ext.nn.hooks import TemporaryHooks
+from rdfml_ext.ops import bn_stat_loss, channel_moments
+from rdfml_ext.ops._checks import DISTANCES
+
+Distance = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def has_bn_stats(module: nn.Module) -> bool:
@@ -26,48 +32,105 @@ def has_bn_stats(module: nn.Module) -> bool:
 
 
 def _targets(layer: Any) -> tuple[Tensor, Tensor]:
+    if getattr(layer, "_is_replica", False):
+        raise InputError(
+            "under DataParallel each replica sees only part of the batch, so the BN loss would be "
+            "wrong; use one device, or DistributedDataParallel with group="
+        )
     if layer.training:  # The layer is about to update them in place.
         return layer.running_mean.clone(), layer.running_var.clone()
     return layer.running_mean, layer.running_var
 
 
+class _Moments(NamedTuple):
+    """One rank's share of a layer's input."""
+
+    stats: Tensor  # (2, C)
+    elements: int  # of each channel
+    targets: tuple[Tensor, Tensor]
+
+
+def _of_all_ranks(own: list[_Moments], group: Any) -> list[Tensor]:
+    """The whole batch's (2, C) moments for each layer, from one message.
+
+    Other ranks' parts are constants, so a rank's gradient is that of its own images.
+    """
+    device, sizes = own[0].stats.device, [one.stats.shape[1] for one in own]
+    rows = [
+        torch.cat(
+            [one.stats.double(), one.stats.new_full((1, n), one.elements, dtype=torch.float64)]
+        ).to(device)
+        for one, n in zip(own, sizes, strict=True)
+    ]
+    mine = torch.cat(rows, 1)
+    parts = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(parts, mine.detach(), group)
+    parts[dist.get_rank(group)] = mine
+    means, variances, counts = torch.stack(parts).unbind(1)
+    shares = counts / counts.sum(0)
+    mean = (shares * means).sum(0)
+    whole = torch.stack([mean, (shares * (variances + (means - mean).square())).sum(0)])
+    return [part.to(one.stats) for part, one in zip(whole.split(sizes, 1), own, strict=True)]
+
+
 class BNStatLoss:
-    """Sums `ops.bn_stat_loss` over every call of a BatchNorm layer in a model.
+    """Measures how far a batch's statistics are from those that each BatchNorm layer has stored.
 
     Example:
         with BNStatLoss(model) as stats:
             logits = model(images)
             loss = F.cross_entropy(logits, targets) + stats.loss()
 
-    Each call of the model starts a new sum, so one `with` block can hold a whole loop. Leaving it
-    removes the hooks and drops the graph. Put the model in eval mode first: in train mode it
-    overwrites the statistics that are the target.
+    The loss is that of the latest forward pass, so one `with` block can hold a whole loop. A pass
+    is a call of the model. It may also be a call of a part, such as `forward_features`, provided
+    that the loss is read, or `reset` is called, before the next. Leaving the block removes the
+    hooks and drops the graph. Put the model in eval mode first: in train mode it overwrites the
+    statistics that are the target.
+
+    Args:
+        weights: A factor for each of some layers, by name. The others weigh one.
+        distance: "l2" sums the norms of the gaps in mean and in variance, and "squared" their
+            squares. Or give a function of (mean, var, running_mean, running_var) to a scalar.
+        group: A process group, over whose ranks the batch is spread. All must read the loss, and
+            all get the whole batch's, with the gradient of their own part of it.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._layers = [module for module in model.modules() if has_bn_stats(module)]
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: Mapping[str, float] | None = None,
+        distance: str | Distance = "l2",
+        group: Any = None,
+    ) -> None:
+        self._layers = {name: m for name, m in model.named_modules() if has_bn_stats(m)}
         if not self._layers:
             name = type(model).__name__
             if any(isinstance(module, _BatchNorm) for module in model.modules()):
                 raise InputError(f"the BatchNorm layers of {name} keep no running statistics")
             raise InputError(f"{name} has no BatchNorm layer")
-        self._handles: list[RemovableHandle] = []
-        self._terms: list[Tensor] = []
+        check_keys("BatchNorm layer in weights:", weights or {}, self._layers)
+        if not callable(distance):
+            check_choice("distance", distance, DISTANCES)
+        self._model, self._weights = model, dict(weights or {})
+        self._distance, self._group = distance, group
+        self._hooks: TemporaryHooks | None = None
+        self._depth = 0  # of calls of the model
+        self.reset()
 
     def __enter__(self) -> Self:
-        if self._handles:
+        if self._hooks is not None:
             raise RuntimeError("this BNStatLoss is already in use")
-        self._handles = [self._model.register_forward_pre_hook(lambda *_: self._terms.clear())]
-        modules = self._model.modules()
-        blocks = [m for m in modules if isinstance(m, ConvBlock) and has_bn_stats(m.bn)]
-        blocks = [block for block in blocks if not block.bn.training]
-        self._handles += [block.register_stats_hook(self._add_stats) for block in blocks]
-        self._handles += [
-            layer.register_forward_pre_hook(self._add_input, with_kwargs=True)
-            for layer in self._layers
-            if not any(layer is block.bn for block in blocks)
-        ]
+        self._hooks, self._depth, model = TemporaryHooks(), 0, self._model
+        self._hooks.add(model.register_forward_pre_hook, self._begin_call)
+        self._hooks.add(model.register_forward_hook, self._end_call, always_call=True)
+        blocks = {id(m.bn): m for m in model.modules() if isinstance(m, ConvBlock)}
+        for name, layer in self._layers.items():
+            if id(layer) in blocks and not layer.training:
+                hook = functools.partial(self._add_stats, name)
+                self._hooks.add(blocks[id(layer)].register_stats_hook, hook)
+            else:
+                hook = functools.partial(self._add_input, name)
+                self._hooks.add(layer.register_forward_pre_hook, hook, with_kwargs=True)
         return self
 
     def __exit__(
@@ -76,20 +139,99 @@ class BNStatLoss:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self._terms = [], []
+        if self._hooks is not None:
+            self._hooks.remove()
+        self._hooks = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Start a new sum. A call of the model does that by itself."""
+        self._calls: list[tuple[str, Any]] = []  # Each layer's name, and its term or its _Moments.
+        self._names: set[str] = set()
+        self._complete = self._ambiguous = False
+
+    def terms(self) -> dict[str, Tensor]:
+        """Each layer's unweighted scalar, by name. A layer that ran twice has the sum of both."""
+        terms: dict[str, Tensor] = {}
+        for name, term in self._read():
+            terms[name] = terms[name] + term if name in terms else term
+        return terms
 
     def loss(self) -> Tensor:
-        """The scalar sum for the model's latest call."""
-        if not self._terms:
+        """The weighted sum of the terms."""
+        calls, weights = self._read(), self._weights
+        terms = [weights[name] * term if name in weights else term for name, term in calls]
+        return torch.stack([term.to(terms[0].device) for term in terms]).sum()
+
+    def _read(self) -> list[tuple[str, Tensor]]:
+        if not self._calls:
             raise RuntimeError("no BatchNorm layer has run: call the model inside the `with` block")
-        return torch.stack(self._terms).sum()
+        if self._ambiguous:
+            raise InputError(
+                f"the layer {self._calls[0][0]!r} ran again outside a call of the model, which "
+                "could be one pass or two; call reset() between passes, or call the model itself"
+            )
+        if pending := [i for i, (_, one) in enumerate(self._calls) if isinstance(one, _Moments)]:
+            own = [self._calls[i][1] for i in pending]
+            for i, one, stats in zip(pending, own, _of_all_ranks(own, self._group), strict=True):
+                self._calls[i] = self._calls[i][0], self._term(stats, one.targets)
+        self._complete = True
+        return self._calls
 
-    def _add_input(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = args[0] if args else next(iter(kwargs.values()))
-        self._terms.append(bn_stat_loss(x, *_targets(layer)))
+    def _begin_call(self, *_: Any) -> None:
+        if self._depth == 0 and not _in_backward():
+            self.reset()
+        self._depth += 1
 
-    def _add_stats(self, layer: nn.Module, stats: Tensor) -> None:
-        gaps = stats - torch.stack(_targets(layer))
-        self._terms.append(torch.linalg.vector_norm(gaps, dim=1).sum())
+    def _end_call(self, *_: Any) -> None:
+        self._depth = max(0, self._depth - 1)
+        self._complete = self._complete or self._depth == 0
+
+    def _add_input(self, name: str, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        x, targets = args[0] if args else next(iter(kwargs.values())), _targets(layer)
+        if isinstance(self._distance, str) and self._group is None:
+            self._record(name, bn_stat_loss(x, *targets, self._distance))
+        else:
+            self._add_moments(
+                name, torch.stack(channel_moments(x)), x.numel() // x.shape[1], targets
+            )
+
+    def _add_stats(self, name: str, layer: nn.Module, stats: Tensor, elements: int) -> None:
+        if layer.training:
+            raise InputError("the model went into train mode inside BNStatLoss; switch it before")
+        self._add_moments(name, stats, elements, _targets(layer))
+
+    def _add_moments(
+        self, name: str, stats: Tensor, elements: int, targets: tuple[Tensor, Tensor]
+    ) -> None:
+        alone = self._group is None
+        self._record(
+            name, self._term(stats, targets) if alone else _Moments(stats, elements, targets)
+        )
+
+    def _term(self, stats: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
+        if callable(self._distance):
+            term = self._distance(stats[0], stats[1], *targets)
+            if not isinstance(term, Tensor) or term.numel() != 1:
+                raise InputError("distance must return a tensor of one number")
+            return term.reshape(())
+        gaps = stats - torch.stack(targets)
+        squared = self._distance == "squared"
+        return gaps.square().sum() if squared else torch.linalg.vector_norm(gaps, dim=1).sum()
+
+    def _record(self, name: str, value: Tensor | _Moments) -> None:
+        if _in_backward():
+            return
+        if self._depth == 0 and name in self._names:
+            if self._complete:
+                self.reset()
+            elif name == self._calls[0][0]:
+                self._ambiguous = True
+        self._calls.append((name, value))
+        self._names.add(name)
+        self._complete = False
+
+
+def _in_backward() -> bool:
+    """Activation checkpointing runs layers again there, which is no new pass."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

@@ -18,10 +18,11 @@ from torch.autograd import forward_ad
 from rdfml_ext._support.errors import InputError, check_choice, first_line
 
 _CHOICES = ("auto", "native", "reference")
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16")  # as in csrc/cpu/isa.h
 
 
 def _load() -> tuple[ModuleType | None, dict[str, str | None]]:
-    """The pybind11 module, and for each device type why its kernels are absent, or None."""
+    """The extension module, and for each device type why its kernels are absent, or None."""
     spec = importlib.util.find_spec("rdfml_ext._C")
     if spec is None or spec.origin is None:
         return None, dict.fromkeys(("cpu", "cuda"), "installed without compiled kernels")
@@ -102,11 +103,16 @@ def runs_natively(tensor: Tensor) -> bool:
     )
 
 
+def instruction_set() -> str:
+    """Which build of the CPU kernels runs."""
+    return INSTRUCTION_SETS[0 if extension is None else extension.current_isa()]
+
+
 def set_instruction_set(name: str) -> None:
     if extension is None:
         raise InputError(f"cannot choose an instruction set: {absent_because['cpu']}")
-    check_choice("instruction set", name, extension.Isa.__members__)
-    extension.set_isa(extension.Isa.__members__[name])
+    check_choice("instruction set", name, INSTRUCTION_SETS)
+    extension.set_isa(INSTRUCTION_SETS.index(name))
 
 
 def retain_freed_memory() -> None:

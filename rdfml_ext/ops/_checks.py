@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, check_choice
+from rdfml_ext.ops._range_warning import warn_if_outside_unit_range
 
-METRICS = ("sqeuclidean", "euclidean", "cosine")
+METRICS = ("sqeuclidean", "euclidean", "cosine", "dot")
+DISTANCES = ("l2", "squared")
+Setting = float | Tensor
+Bounds = tuple[Setting, Setting] | None
+# The default `bounds`. A caller who writes (0, 1) out gives another object, and gets no warning.
+UNIT_BOUNDS = (0.0, 1.0)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -36,14 +42,18 @@ def check_moments(x: Tensor) -> None:
         raise InputError(f"x must have shape (N, C, *) and not be empty, but is {tuple(x.shape)}")
 
 
-def check_bn_stats(x: Tensor, running_mean: Tensor, running_var: Tensor) -> None:
+def check_bn_stats(x: Tensor, running_mean: Tensor, running_var: Tensor, distance: str) -> None:
+    check_choice("distance", distance, DISTANCES)
     check_moments(x)
     for name, tensor in (("running_mean", running_mean), ("running_var", running_var)):
         _check_float(name, tensor)
         _check_fits(name, tensor, (x.shape[1],), "x", x)
 
 
-def check_proto(support: Tensor, labels: Tensor, query: Tensor, n_way: int, metric: str) -> None:
+def check_proto(
+    support: Tensor, labels: Tensor, query: Tensor, n_way: int, metric: str, mask: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Returns `labels` and `mask`, expanded to the batch if it shares them."""
     check_choice("metric", metric, METRICS)
     _check_float("support", support)
     _check_float("query", query)
@@ -53,22 +63,42 @@ def check_proto(support: Tensor, labels: Tensor, query: Tensor, n_way: int, metr
         raise InputError(f"query has {query.dim()} dimensions, but support has {support.dim()}")
     shape = (*support.shape[:-2], query.shape[-2], support.shape[-1])
     _check_fits("query", query, shape, "support", support)
-    if not isinstance(labels, Tensor) or labels.dtype != torch.int64:
-        raise InputError("labels must be an int64 tensor")
-    _check_fits("labels", labels, support.shape[:-1], "support", support)
-    if not 0 < n_way <= support.shape[-2]:
+    if not isinstance(labels, Tensor) or labels.dtype not in (torch.int64, *_FLOATS):
+        raise InputError("labels must be an int64 tensor, or a float one of soft labels")
+    soft = labels.dtype != torch.int64
+    labels = _for_each_task("soft labels" if soft else "labels", labels, support, *[n_way] * soft)
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+            raise InputError("mask must be a bool tensor")
+        mask = _for_each_task("mask", mask, support)
+    if n_way < 1 or (n_way > support.shape[-2] and not soft and mask is None):
         raise InputError(
             f"n_way is {n_way}, but must be between 1 and the {support.shape[-2]} support labels"
         )
+    return labels, mask
 
 
-def check_label_values(labels: Tensor, n_way: int) -> None:
-    outside = (labels < 0) | (labels >= n_way)
-    missing = (labels[..., None] != torch.arange(n_way, device=labels.device)).all(-2)
+def _for_each_task(name: str, tensor: Tensor, support: Tensor, *trailing: int) -> Tensor:
+    shape = (*support.shape[:-1], *trailing)
+    if support.dim() == 3 and tensor.shape == shape[1:]:
+        tensor = tensor.expand(shape)
+    _check_fits(name, tensor, shape, "support", support)
+    return tensor
+
+
+def check_label_values(labels: Tensor, n_way: int, mask: Tensor | None) -> None:
+    if labels.is_floating_point():
+        outside, missing = labels.new_zeros(0, dtype=torch.bool), labels.sum(-2) == 0
+    else:
+        outside = ((labels < 0) | (labels >= n_way)) & (True if mask is None else mask)
+        missing = (labels[..., None] != torch.arange(n_way, device=labels.device)).all(-2)
+    missing = missing & (mask is None)
     if torch.compiler.is_compiling():
         message = "labels must lie in 0..n_way-1, and cover every class"
         torch._assert_async(~(outside.any() | missing.any()), message)
-    elif labels.is_meta or torch._C._functorch.is_batchedtensor(labels):
+    elif labels.is_meta or (
+        torch._C._are_functorch_transforms_active() and _is_mapped(labels, mask)
+    ):
         return
     elif outside.any():
         raise InputError(f"labels holds {labels[outside][0]}, outside 0..{n_way - 1} (n_way - 1)")
@@ -77,16 +107,66 @@ def check_label_values(labels: Tensor, n_way: int) -> None:
         raise InputError(f"labels has no support for class {label} in task {task}")
 
 
+def _is_mapped(*tensors: Tensor | None) -> bool:
+    """Whether `vmap` hides the values of any, at whatever depth of transforms."""
+    functorch = torch._C._functorch
+    for tensor in tensors:
+        while tensor is not None and functorch.is_functorch_wrapped_tensor(tensor):
+            if functorch.is_batchedtensor(tensor):
+                return True
+            tensor = functorch.get_unwrapped(tensor)
+    return False
+
+
+def _check_setting(name: str, value: Setting, adv: Tensor) -> Setting:
+    if not isinstance(value, Tensor):
+        return value
+    if value.device != adv.device:
+        if value.dim() > 0 or not value.is_cpu:
+            raise InputError(f"{name} is on {value.device}, but adv is on {adv.device}")
+        return value.to(adv.device) if value.requires_grad else float(value)
+    sizes = zip(reversed(value.shape), reversed(adv.shape), strict=False)
+    if value.dim() > adv.dim() or not all(own == 1 or own == size for own, size in sizes):
+        ones = ", 1" * (adv.dim() - 2)
+        raise InputError(
+            f"{name} has shape {tuple(value.shape)}, which does not broadcast to adv's "
+            f"{tuple(adv.shape)}; by sample it would be (N, 1{ones}), and by channel (C{ones})"
+        )
+    return value if value.dtype in _FLOATS else value.to(acc_dtype(adv))
+
+
+def check_setting_values(step_size: Setting, eps: Setting, low: Setting, high: Setting) -> None:
+    """Tensors are read only on the CPU, where that costs no wait."""
+
+    def holds(truth: bool | Tensor) -> bool:
+        if not isinstance(truth, Tensor):
+            return truth
+        return (
+            not truth.is_cpu
+            or torch.compiler.is_compiling()
+            or _is_mapped(truth)
+            or bool(truth.all())
+        )
+
+    if not (holds(step_size >= 0) and holds(step_size < math.inf)):
+        raise InputError(f"step_size must be finite and at least 0, not {step_size}")
+    if not holds(eps >= 0):
+        raise InputError(f"eps must be at least 0, not {eps}")
+    if not holds(low <= high):
+        raise InputError(f"bounds must be (low, high) with low <= high, not {low, high}")
+
+
 def check_pgd(
     adv: Tensor,
     clean: Tensor,
     grad: Tensor,
-    step_size: float,
-    eps: float,
+    step_size: Setting,
+    eps: Setting,
     norm: str,
-    bounds: tuple[float, float],
+    bounds: Bounds,
     out: Tensor | None,
-) -> None:
+) -> tuple[Setting, Setting, Setting, Setting]:
+    """Returns the step size, the radius and the two bounds. Their values are yet to be checked."""
     check_choice("norm", norm, ("linf", "l2"))
     _check_float("adv", adv)
     for name, tensor in (("clean", clean), ("grad", grad), ("out", adv if out is None else out)):
@@ -95,14 +175,20 @@ def check_pgd(
             _check_fits(name, tensor, adv.shape, "adv", adv)
     if norm == "l2" and adv.dim() == 0:
         raise InputError("adv needs a batch dimension for norm='l2'")
-    if not 0 <= step_size < math.inf:
-        raise InputError(f"step_size must be finite and at least 0, not {step_size}")
-    if not eps >= 0:
-        raise InputError(f"eps must be at least 0, not {eps}")
-    if len(bounds) != 2 or not bounds[0] <= bounds[1]:
-        raise InputError(f"bounds must be (low, high) with low <= high, not {bounds}")
+    if bounds is not None and len(bounds) != 2:
+        raise InputError(f"bounds must be (low, high) or None, not {bounds}")
+    low, high = (-math.inf, math.inf) if bounds is None else bounds
+    settings = (
+        _check_setting("step_size", step_size, adv),
+        _check_setting("eps", eps, adv),
+        _check_setting("bounds", low, adv),
+        _check_setting("bounds", high, adv),
+    )
+    if bounds is UNIT_BOUNDS and not torch.compiler.is_compiling():
+        warn_if_outside_unit_range(clean)
     if out is not None:
         if out.dtype != adv.dtype:
             raise InputError(f"out must have adv's dtype {adv.dtype}, not {out.dtype}")
         if torch.is_grad_enabled() and any(t.requires_grad for t in (adv, clean, grad, out)):
             raise InputError("out= is not differentiable; call pgd_step under torch.no_grad()")
+    return settings

@@ -1,5 +1,6 @@
 """Per-channel moments, and their distance from a BatchNorm layer's running statistics."""
 
+import functools
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, var
 
 
-def bn_stat_loss(x: Tensor, running_mean: Tensor, running_var: Tensor) -> Tensor:
+def bn_stat_loss(
+    x: Tensor, running_mean: Tensor, running_var: Tensor, distance: str = "l2"
+) -> Tensor:
     """`|mean - running_mean|_2 + |var - running_var|_2`, over the channels of `x`.
 
     Reads `x` once forward and once backward, and stays accurate when the mean dwarfs the spread.
@@ -36,15 +39,16 @@ def bn_stat_loss(x: Tensor, running_mean: Tensor, running_var: Tensor) -> Tensor
     Args:
         x: (N, C, *), not empty. Contiguous and channels-last tensors are not copied.
         running_mean, running_var: (C,), of any float dtype.
+        distance: "l2", or "squared" for the squares of those norms.
 
     Returns:
         A scalar: float64 for float64 `x`, and otherwise float32. It is NaN if `x` holds a NaN or
         an infinity. A term whose norm is zero has zero gradient.
     """
-    _checks.check_bn_stats(x, running_mean, running_var)
+    _checks.check_bn_stats(x, running_mean, running_var, distance)
     if not runs_natively(x):
-        return reference.bn_stat_loss(x, running_mean, running_var)
-    return _StatLoss.apply(x, running_mean, running_var)
+        return reference.bn_stat_loss(x, running_mean, running_var, distance)
+    return _StatLoss.apply(x, running_mean, running_var, distance)
 
 
 class _Moments(torch.autograd.Function):
@@ -65,8 +69,13 @@ class _Moments(torch.autograd.Function):
 
 class _StatLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, running_mean: Tensor, running_var: Tensor) -> Tensor:
-        loss, stats, grad_stats = kernels.bn_stat_loss.default(x, running_mean, running_var)
+    def forward(
+        ctx: Any, x: Tensor, running_mean: Tensor, running_var: Tensor, distance: str
+    ) -> Tensor:
+        ctx.distance, squared = distance, distance == "squared"
+        loss, stats, grad_stats = kernels.bn_stat_loss.default(
+            x, running_mean, running_var, squared
+        )
         ctx.save_for_backward(x, running_mean, running_var, stats, grad_stats)
         return loss
 
@@ -74,12 +83,14 @@ class _StatLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, running_mean, running_var, stats, grad_stats = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return reference_gradients(reference.bn_stat_loss, (x, running_mean, running_var), grad)
-        for_x, for_mean, for_var = ctx.needs_input_grad
+            function = functools.partial(reference.bn_stat_loss, distance=ctx.distance)
+            return *reference_gradients(function, (x, running_mean, running_var), grad), None
+        for_x, for_mean, for_var, _ = ctx.needs_input_grad
         return (
             kernels.moments_backward.default(x, stats, grad_stats, grad) if for_x else None,
             (-grad * grad_stats[0]).to(running_mean.dtype) if for_mean else None,
             (-grad * grad_stats[1]).to(running_var.dtype) if for_var else None,
+            None,
         )
 
 
@@ -89,7 +100,7 @@ def _moments_shapes(x: Tensor) -> Tensor:
 
 
 @register_fake("bn_stat_loss")
-def _loss_shapes(x: Tensor, running_mean: Tensor, running_var: Tensor) -> tuple[Tensor, ...]:
+def _loss_shapes(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return x.new_empty((), dtype=acc_dtype(x)), _moments_shapes(x), _moments_shapes(x)
 
 

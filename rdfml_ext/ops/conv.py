@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rdfml_ext.ops import reference
-from rdfml_ext.ops._backend import extension, runs_natively
+from rdfml_ext.ops._backend import instruction_set, runs_natively
 from rdfml_ext.ops.thin_conv import THIN, thin_conv
 from rdfml_ext.ops.winograd import winograd_conv
 
@@ -32,9 +32,8 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = Fal
 
 def _winograd_pays(in_channels: int, out_channels: int, side: int, dtype: torch.dtype) -> bool:
     """The batch size has no say, so that an image's result does not depend on its batch."""
-    assert extension is not None
     if in_channels % 32 or out_channels % 32 or max(in_channels, out_channels) > 128 or side < 4:
         return False
-    if extension.current_isa() == extension.Isa.baseline:
+    if instruction_set() == "baseline":
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and not _HAS_AMX)

@@ -1,13 +1,19 @@
 """One step of projected gradient ascent."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rdfml_ext._support.errors import InputError
 from rdfml_ext.ops import _checks, reference
 from rdfml_ext.ops._backend import runs_natively
+from rdfml_ext.ops._checks import UNIT_BOUNDS, Bounds, Setting
 from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, register_fake
+
+_USUAL = 0.0, 0.0, -math.inf, math.inf  # The numbers that stand beside a setting's tensor.
 
 
 def pgd_step(
@@ -15,10 +21,10 @@ def pgd_step(
     clean: Tensor,
     grad: Tensor,
     *,
-    step_size: float,
-    eps: float,
+    step_size: Setting,
+    eps: Setting,
     norm: str = "linf",
-    bounds: tuple[float, float] = (0.0, 1.0),
+    bounds: Bounds = UNIT_BOUNDS,
     out: Tensor | None = None,
 ) -> Tensor:
     """Ascend along `grad`, project onto the `eps` ball around `clean`, and clip to `bounds`.
@@ -26,6 +32,11 @@ def pgd_step(
     Args:
         adv, clean, grad: (N, *), of one shape. None is copied if all have one dtype and are all
             contiguous or all channels-last.
+        step_size, eps: Numbers, or tensors that broadcast to `adv`: (N, 1, 1, 1) by sample, or
+            (C, 1, 1) by channel. Under "l2", values by channel scale each channel's unit, so that
+            `eps / std` on normalised images is the ball of radius `eps` on their pixels.
+        bounds: (low, high), each a number or such a tensor; or None. If the default is left in
+            place for images outside [0, 1], there is a warning.
         norm: "linf" steps along the gradient's sign. "l2" steps along its direction and projects
             each sample on its own; a zero gradient gives no step.
         out: Where to write; it may be one of the inputs. Such a call is not differentiable.
@@ -35,42 +46,74 @@ def pgd_step(
         the ball. Under "linf" a NaN gradient gives no step, and a NaN in `adv` or `clean` stays in
         its element. Under "l2" any NaN, or an infinite gradient, makes its whole sample NaN.
     """
-    _checks.check_pgd(adv, clean, grad, step_size, eps, norm, bounds, out)
-    if not (runs_natively(adv) and adv.dtype == clean.dtype == grad.dtype):
-        return reference.pgd_step(
-            adv, clean, grad, step_size=step_size, eps=eps, norm=norm, bounds=bounds, out=out
-        )
-    settings = step_size, eps, norm == "l2", bounds[0], bounds[1]
-    if out is not None:
-        kernels.pgd_step_into.default(out, adv, clean, grad, *settings)
-        if not torch.compiler.is_compiling():  # Stable-ABI ops leave the version counter alone.
-            torch.autograd.graph.increment_version(out)
-        return out
-    if torch.is_grad_enabled() and (adv.requires_grad or clean.requires_grad or grad.requires_grad):
-        return _Step.apply(adv, clean, grad, *settings)
-    return kernels.pgd_step.default(adv, clean, grad, *settings)
+    settings = _checks.check_pgd(adv, clean, grad, step_size, eps, norm, bounds, out)
+    tensors = [value for value in settings if isinstance(value, Tensor)]
+    native = runs_natively(adv) and adv.dtype == clean.dtype == grad.dtype
+    if not native or (tensors and not _kernels_take(settings, adv, norm)):
+        return _reference(norm, settings, out, adv, clean, grad)
+    numbers: list[Any]
+    if tensors:  # The CPU kernel checks their values.
+        numbers = [
+            usual if isinstance(v, Tensor) else v for v, usual in zip(settings, _USUAL, strict=True)
+        ]
+        optional = [value if isinstance(value, Tensor) else None for value in settings]
+    else:
+        numbers, optional = list(settings), []
+    _checks.check_setting_values(*numbers)
+    arguments = *numbers[:2], norm == "l2", *numbers[2:], *optional
+    try:
+        if out is not None:
+            kernels.pgd_step_into.default(out, adv, clean, grad, *arguments)
+            if not torch.compiler.is_compiling():  # Stable-ABI ops leave the version counter alone.
+                torch.autograd.graph.increment_version(out)
+            return out
+        if torch.is_grad_enabled() and (
+            adv.requires_grad or clean.requires_grad or grad.requires_grad
+        ):
+            return _Step.apply(adv, clean, grad, norm, settings, arguments)
+        return kernels.pgd_step.default(adv, clean, grad, *arguments)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def _kernels_take(settings: Sequence[Setting], adv: Tensor, norm: str) -> bool:
+    """They take constants by sample and by channel, but only a round ball under "l2"."""
+    for index, value in enumerate(settings):
+        if isinstance(value, Tensor):
+            past_channels = value.shape[max(0, value.dim() - adv.dim() + 2) :]
+            if math.prod(past_channels) != 1 or (value.requires_grad and torch.is_grad_enabled()):
+                return False
+            if norm == "l2" and index < 2 and reference.varies_within_samples(value, adv):
+                return False
+    return True
+
+
+def _reference(
+    norm: str, settings: Sequence[Setting], out: Tensor | None, *inputs: Tensor
+) -> Tensor:
+    step_size, eps, low, high = settings
+    return reference.pgd_step(
+        *inputs, step_size=step_size, eps=eps, norm=norm, bounds=(low, high), out=out
+    )
 
 
 class _Step(torch.autograd.Function):
     """Attacks never differentiate their steps, so the backward pass is the reference's."""
 
     @staticmethod
-    def forward(ctx: Any, adv: Tensor, clean: Tensor, grad: Tensor, *settings: Any) -> Tensor:
+    def forward(
+        ctx: Any, adv: Tensor, clean: Tensor, grad: Tensor, norm: str, settings: Any, arguments: Any
+    ) -> Tensor:
         ctx.save_for_backward(adv, clean, grad)
-        ctx.settings = settings
-        return kernels.pgd_step.default(adv, clean, grad, *settings)
+        ctx.norm, ctx.settings = norm, settings
+        return kernels.pgd_step.default(adv, clean, grad, *arguments)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        step_size, eps, l2, low, high = ctx.settings
-
         def function(adv: Tensor, clean: Tensor, grad: Tensor) -> Tensor:
-            norm = "l2" if l2 else "linf"
-            return reference.pgd_step(
-                adv, clean, grad, step_size=step_size, eps=eps, norm=norm, bounds=(low, high)
-            )
+            return _reference(ctx.norm, ctx.settings, None, adv, clean, grad)
 
-        return *reference_gradients(function, tuple(ctx.saved_tensors), incoming), *[None] * 5
+        return *reference_gradients(function, tuple(ctx.saved_tensors), incoming), None, None, None
 
 
 @register_fake("pgd_step")

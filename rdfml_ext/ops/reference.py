@@ -3,12 +3,15 @@
 See the function of the same name in `rdfml_ext.ops` for shapes and edge cases.
 """
 
+import math
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rdfml_ext.ops import _checks
-from rdfml_ext.ops._checks import acc_dtype
+from rdfml_ext.ops._checks import UNIT_BOUNDS, Bounds, Setting, acc_dtype
 
 __all__ = ["bn_stat_loss", "channel_moments", "pgd_step", "proto_logits"]
 
@@ -45,11 +48,37 @@ def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return rough + correction, var
 
 
-def bn_stat_loss(x: Tensor, running_mean: Tensor, running_var: Tensor) -> Tensor:
-    _checks.check_bn_stats(x, running_mean, running_var)
+def bn_stat_loss(
+    x: Tensor, running_mean: Tensor, running_var: Tensor, distance: str = "l2"
+) -> Tensor:
+    _checks.check_bn_stats(x, running_mean, running_var, distance)
     rough, correction, var = _split_moments(x)
     gaps = torch.stack([(rough - running_mean) + correction, var - running_var])
-    return _sqrt(gaps.square().sum(1)).sum().to(var.dtype)
+    squares = gaps.square().sum(1)
+    return (squares if distance == "squared" else _sqrt(squares)).sum().to(var.dtype)
+
+
+def _prototypes(
+    support: Tensor, labels: Tensor, n_way: int, mask: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each class's (*, 1, D) prototype, and whether it is padding, as (*, 1, 1)."""
+    present = (
+        torch.ones_like(support[..., :1], dtype=torch.bool) if mask is None else mask[..., None]
+    )
+    soft, origin = labels.is_floating_point(), support.new_zeros(())
+    if soft:  # Offsets from the middle keep the labels' gradient from cancelling.
+        shares, support = labels.to(support.dtype).where(present, 0.0), support.where(present, 0.0)
+        origin = _finite_or_zero(support.sum(-2, keepdim=True) / present.sum(-2, keepdim=True))
+    for label in range(n_way):
+        if soft:
+            weights = shares[..., label, None]
+            terms = weights * (support - origin)
+        else:
+            weights = (labels == label)[..., None] & present
+            terms = support.where(weights, 0.0)
+        size = weights.sum(-2, keepdim=True)
+        padding = (size == 0) & (mask is not None)
+        yield origin + terms.sum(-2, keepdim=True) / size.masked_fill(padding, 1), padding
 
 
 def proto_logits(
@@ -60,25 +89,60 @@ def proto_logits(
     metric: str = "sqeuclidean",
     *,
     check_labels: bool = True,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    _checks.check_proto(support, labels, query, n_way, metric)
+    labels, mask = _checks.check_proto(support, labels, query, n_way, metric, mask)
     if check_labels or labels.is_cpu:
-        _checks.check_label_values(labels, n_way)
+        _checks.check_label_values(labels, n_way, mask)
     dtype = torch.promote_types(acc_dtype(support), acc_dtype(query))
     support, query = support.to(dtype), query.to(dtype)
     if metric == "cosine":
         query = _unit(query)
     logits = []
-    for label in range(n_way):
-        member = (labels == label)[..., None]
-        total = torch.where(member, support, 0.0).sum(-2, keepdim=True)
-        prototype = total / member.sum(-2, keepdim=True)
+    for prototype, padding in _prototypes(support, labels, n_way, mask):
         if metric == "cosine":
-            logits.append((query * _unit(prototype)).sum(-1) - 1)
+            logit = (query * _unit(prototype)).sum(-1) - 1
+        elif metric == "dot":
+            logit = (query * prototype).sum(-1)
         else:
             squares = (query - prototype).square().sum(-1)
-            logits.append(-_sqrt(squares) if metric == "euclidean" else -squares)
+            logit = -_sqrt(squares) if metric == "euclidean" else -squares
+        logits.append(logit if mask is None else logit.masked_fill(padding[..., 0], -torch.inf))
     return torch.stack(logits, -1)
+
+
+def _relative(setting: Setting, like: Tensor) -> tuple[Tensor, Setting]:
+    """Each sample's largest value as (N, 1), and the (N, size) ratios to that, or plain one."""
+    values = (setting if isinstance(setting, Tensor) else like.new_full((), setting)).clamp_max(
+        1e30
+    )
+    if varies_within_samples(values, like):
+        rows = values.expand_as(like).flatten(1)
+        largest = rows.amax(1, keepdim=True)
+        return largest, rows / largest.masked_fill(largest == 0, 1)
+    return values.reshape(-1, 1), 1.0
+
+
+def varies_within_samples(setting: Setting, like: Tensor) -> bool:
+    shape = setting.shape if isinstance(setting, Tensor) else ()
+    return math.prod(shape[1:] if len(shape) == like.dim() else shape) > 1
+
+
+def _l2_offset(offset: Tensor, grad: Tensor, step_size: Setting, eps: Setting) -> Tensor:
+    """Where a setting varies within a sample, it is the unit in which lengths are measured."""
+    (step, step_units), (radius, units) = _relative(step_size, offset), _relative(eps, offset)
+    rows = grad.reshape(len(grad), -1) * step_units
+    largest = rows.detach().abs().amax(1, keepdim=True)  # Keeps the squares in range.
+    direction = step_units * _unit(rows / torch.where(largest == 0, 1.0, largest))
+    moved = measured = offset.reshape(rows.shape) + step * direction
+    if isinstance(units, Tensor):
+        moved = moved * (units > 0)
+        measured = moved / units.masked_fill(units == 0, 1)
+    length = _sqrt(measured.square().sum(1, keepdim=True))
+    within = length <= radius
+    return (moved * torch.where(within, 1.0, radius / torch.where(within, 1.0, length))).view(
+        offset.shape
+    )
 
 
 def pgd_step(
@@ -86,32 +150,27 @@ def pgd_step(
     clean: Tensor,
     grad: Tensor,
     *,
-    step_size: float,
-    eps: float,
+    step_size: Setting,
+    eps: Setting,
     norm: str = "linf",
-    bounds: tuple[float, float] = (0.0, 1.0),
+    bounds: Bounds = UNIT_BOUNDS,
     out: Tensor | None = None,
 ) -> Tensor:
-    _checks.check_pgd(adv, clean, grad, step_size, eps, norm, bounds, out)
-    dtype = adv.dtype
-    adv, clean, grad = (tensor.to(acc_dtype(adv)) for tensor in (adv, clean, grad))
+    settings = _checks.check_pgd(adv, clean, grad, step_size, eps, norm, bounds, out)
+    _checks.check_setting_values(*settings)
+    dtype, wide = adv.dtype, acc_dtype(adv)
+    adv, clean, grad = (tensor.to(wide) for tensor in (adv, clean, grad))
+    step_size, eps, low, high = (s.to(wide) if isinstance(s, Tensor) else s for s in settings)
     if norm == "linf":
         moved = adv + step_size * grad.nan_to_num(0.0).sign()
-        low, high = clean - eps, clean + eps
-        inside = torch.where(moved < low, low, torch.where(moved > high, high, moved))
+        least, most = clean - eps, clean + eps
+        inside = torch.where(moved < least, least, torch.where(moved > most, most, moved))
         inside = torch.where(clean.isnan(), clean, inside)
     elif adv.numel() == 0:
         inside = adv + clean + grad
     else:
-        rows = grad.reshape(len(grad), -1)
-        largest = rows.detach().abs().amax(1, keepdim=True)  # Keeps the squares in range.
-        direction = _unit(rows / torch.where(largest == 0, 1.0, largest))
-        offset = (adv - clean).reshape(rows.shape) + step_size * direction
-        length = _sqrt(offset.square().sum(1, keepdim=True))
-        within = length <= eps
-        shrink = torch.where(within, 1.0, min(eps, 1e30) / torch.where(within, 1.0, length))
-        inside = clean + (offset * shrink).view(clean.shape)
-    result = inside.clamp(*bounds).to(dtype)
+        inside = clean + _l2_offset(adv - clean, grad, step_size, eps)
+    result = inside.clamp(min=low).clamp(max=high).to(dtype)
     return result if out is None else out.copy_(result)
 
 

@@ -47,7 +47,7 @@ class FrozenTeacher(nn.Module):
         super().__init__()
         self.model, self.name = model.cpu().float().eval(), name
         for parameter in model.parameters():
-            parameter.requires_grad = False
+            parameter.detach_()  # A TorchScript copy's are not leaves, so have no flag to clear.
         self.preprocess = preprocess
         first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
         preprocess.channels = 1 if first is not None and first.in_channels == 1 else 3

@@ -51,9 +51,9 @@ def examine(model: nn.Module, run: Callable[[], Any], logits: bool | None) -> An
                 hooks.enter_context(layer.register_forward_hook(note))
         outputs = tensors_in(run())
     if "logits" not in outputs and logits is not True:
-        for key in ("pooler_output", "image_embeds", "last_hidden_state"):
-            if key in outputs:
-                return Anatomy(key, has_logits=False)
+        for name in ("pooler_output", "image_embeds", "last_hidden_state"):
+            if name in outputs:
+                return Anatomy(name, has_logits=False)
     key = _likeliest(outputs, calls)
     width = outputs[key][0].numel()
     fitting = [i for i, call in enumerate(calls) if _width(call.layer) == width]

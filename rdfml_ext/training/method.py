@@ -141,7 +141,7 @@ class Method(ABC, Generic[C]):
         return {
             "method": self.name,
             "seed": self.seed,
-            "preset": dict(origin.preset) if origin else {},
+            "preset": self._usual_options() | dict(origin.preset) if origin else {},
             "config": to_json(self.config),
             "encoder": to_json(self.encoder.spec),
             "learner": self.encoder.learner,
@@ -193,10 +193,14 @@ class Method(ABC, Generic[C]):
     def preset(cls, name: str = "fast", **options: Any) -> C:
         """A named config. Options are those of the method's `variant`, or any of its settings."""
         check_choice(f"{cls.name} preset", name, cls.presets)
-        _, *known = inspect.signature(cls.variant).parameters.values()
-        chosen = {p.name: options.pop(p.name, p.default) for p in known}
+        chosen = {key: options.pop(key, usual) for key, usual in cls._usual_options().items()}
         config = cls.presets[name].replace(cls.variant(name, **chosen))
         return with_origin(config, Origin({"name": name, **chosen})).replace(options)
+
+    @classmethod
+    def _usual_options(cls) -> dict[str, Any]:
+        _, *options = inspect.signature(cls.variant).parameters.values()
+        return {option.name: option.default for option in options}
 
     @classmethod
     def resolve_config(cls, config: C | str) -> C:
@@ -277,13 +281,18 @@ class Method(ABC, Generic[C]):
     def adopt(self, run: Run, stored: dict[str, Any]) -> None:
         """Take on a stored run's settings, unless it differs in something that the caller chose."""
         refuse_changes(run.folder, differences(stored["method"], self.name, "method"))
-        origin, usual = origin_of(self.config), origin_of(self.preset(next(iter(self.presets))))
-        asked = (origin.preset if origin else {}).items() - (usual.preset if usual else {}).items()
-        refuse_changes(run.folder, conflicts(stored.get("preset") or {}, dict(asked), "preset"))
+        origin, usual = origin_of(self.config), self._usual_options() | {"name": "fast"}
+        asked = {k: v for k, v in (origin.preset if origin else {}).items() if v != usual.get(k)}
+        refuse_changes(run.folder, conflicts(stored.get("preset") or {}, asked, "preset"))
         chosen = chosen_settings(self.config, self.presets)
         refuse_changes(run.folder, conflicts(stored["config"], chosen, "config"))
         config = from_json(self.config, stored["config"])
         if config != self.config:
+            if asked.keys() - (stored.get("preset") or {}).keys():
+                warnings.warn(
+                    f"{run.folder} goes on under its stored settings, not the preset's",
+                    stacklevel=2,
+                )
             self.config = config
             self.setup()
         given = self.describe()

@@ -52,8 +52,8 @@ def _settings(stored: dict[str, Any], swappable: bool = False) -> dict[str, Any]
         for key, value in stored.items()
         if key != "kind"
     }
-    kind = stored.get("kind")
-    return result | {"kind": _KINDS[kind]} if swappable and str(kind) in _KINDS else result
+    kind = str(stored.get("kind"))
+    return result | {"kind": _KINDS[kind]} if swappable and kind in _KINDS else result
 
 
 def corrections(stored: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.settings import Count, NonNegative, Positive, Share, Size, formerly
-from rdfml_ext.attacks.base import check_eps
+from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.inversion import GeneratorImages, Recovery
 from rdfml_ext.inversion.images import QUICK_PYRAMID
 from rdfml_ext.nn.encoder import EncoderSpec

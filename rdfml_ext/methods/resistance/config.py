@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rdfml_ext._support.settings import Count, NonNegative, Positive, Several, Share, Size
-from rdfml_ext.attacks.base import check_eps
+from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.training import Config
 from rdfml_ext.training.optimisation import Optimisation
