@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := $(shell find csrc -type f)
 
-.PHONY: demo test lint format gpu-check
+.PHONY: demo test lint format docs wheel gpu-check
 
 demo: .venv/.built
 	$(BIN)/rdfml demo
@@ -23,6 +23,14 @@ format: .venv/.dev
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE_SOURCES) python_tests/emulation/shim/*
 
+docs: .venv/.built .venv/.dev
+	$(BIN)/pdoc --docformat google --output-directory build/api rdfml_ext
+
+# As pip builds it for users: under isolation, with none of what .venv holds.
+wheel: | $(BIN)/pip
+	rm -rf dist
+	$(BIN)/pip wheel -q --no-deps --wheel-dir dist $(ARGS) .
+
 # Uses the machine's own Python and torch, since it may have no network.
 gpu-check:
 	PYTHON=$(PYTHON) bash .ci/gpu-check $(STAGES)
@@ -31,11 +39,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.tools: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q torch scikit-build-core pybind11 cmake ninja
+	$(BIN)/pip install -q --no-compile torch scikit-build-core cmake ninja
 	touch $@
 
 # Without isolation, torch is installed once and rebuilds are incremental.
-INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install -q --no-compile --no-build-isolation -Cbuild-dir=build
 
 .venv/.built: .venv/.tools CMakeLists.txt $(NATIVE_SOURCES)
 	$(INSTALL) -e .

@@ -14,11 +14,14 @@ from rdfml_ext.methods.distillation.config import DistillationConfig
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.pool.cuts import Cut, default_cut, patch_size, whole_macs
 
-# Doubling a teacher's cost halves the images that it can label, so it must gain this many points.
-_THRIFT = 2.5
-# A teacher this many points behind the best counts 1/e as much. On made-up images a large
-# teacher passes on less of its lead, so the others then count for more.
-_FALL_ON_REAL, _FALL_ON_MADE_UP = 3.0, 6.0
+
+class _Taste(NamedTuple):
+    thrift: float  # the points that a cut must gain to cost double, and label half as many images
+    fall: float  # a teacher this many points behind the best counts 1/e as much
+
+
+# On made-up images a deep layer, or a large teacher, passes on less of its lead on real ones.
+_ON_REAL, _ON_MADE_UP = _Taste(2.5, 3.0), _Taste(4.0, 6.0)
 # Without validation data a teacher's weight is this power of its size, which gives a ResNet-18
 # among a hundred Conv4s about the share that validation does.
 _SIZE_POWER = 2 / 3
@@ -100,18 +103,19 @@ class Panel:
     def _by_score(
         self, val: ImageSet, size: int, budget: float, real_images: bool, seed: int
     ) -> dict[int, Labeller]:
+        config, (thrift, fall) = self.config, _ON_REAL if real_images else _ON_MADE_UP
         search = Search(
             self.pool,
             val,
             size=size,
             max_macs=budget,
-            thrift=_THRIFT,
+            thrift=thrift,
+            free_macs=config.labelling_macs / (config.rounds * _MOST_IMAGES),
             keep=4,
             seed=seed,
             device=self.device,
         )
         ranked = search.run(self.eligible, whole=self.small)
-        fall = _FALL_ON_REAL if real_images else _FALL_ON_MADE_UP
         gaps = [ranked[0].accuracies.mean - candidate.accuracies.mean for candidate in ranked]
         return {
             c.member: self._labeller(c.member, math.exp(-gap / fall), c.cut)
