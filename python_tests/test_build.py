@@ -29,6 +29,8 @@ def test_the_wheel_suits_every_python_and_runs_outside_the_checkout(wheel, tmp_p
     assert (tmp_path / "rdfml_ext/report/templates/run.html").exists()
     settings = {"PYTHONPATH": str(tmp_path), "RDFML_BACKEND": "native", "RDFML_ISA": "avx3"}
     command = [sys.executable, "-c", IN_A_FRESH_PROCESS, tmp_path]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | settings, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | settings, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "RDFML_ISA is ignored" in done.stderr

@@ -249,3 +249,10 @@ def test_any_split_list_loads_the_right_files_or_is_a_clear_error(suffix, text, 
     with contextlib.suppress(rx.InputError):
         found = shades(rx.load_dataset(tmp_path / "images", folder).train)
         assert "cat/" in text or set(found) <= {(10, "cat"), (20, "dog")}
+
+
+def test_labels_that_differ_only_in_case_are_named(tmp_path):
+    write_shades(tmp_path, images_1=10, images_2=20)
+    (tmp_path / "train.csv").write_text("filename,label\n1.png,cat\n2.png,Cat.\n")
+    with pytest.warns(UserWarning, match="two classes"):
+        assert rx.load_dataset(tmp_path).train.classes == ["Cat.", "cat"]

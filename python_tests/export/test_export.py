@@ -67,6 +67,15 @@ def test_plain_torch_export_takes_a_classifier(head):
     assert not any("rdfml" in str(node.target) for node in program.graph.nodes)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_frozen_classifier_also_goes_through_strict_export_and_tracing(pool):
+    classifier = fitted(rx.FrozenFeatures(rx.ModelPool([pool[0]])).fit())
+    images = torch.rand(3, 3, 16, 16)
+    strict = torch.export.export(classifier, (images,), strict=True).module()
+    for converted in strict, torch.jit.trace(classifier, images):
+        torch.testing.assert_close(converted(images), classifier(images))
+
+
 def test_a_file_that_fails_its_check_replaces_nothing(tmp_path):
     class Differs(torch.nn.Flatten):
         def forward(self, x):

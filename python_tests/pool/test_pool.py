@@ -85,7 +85,9 @@ def test_a_bad_file_is_named_or_skipped(fault, cause, model, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_pool_json_as_windows_saves_it(encoding, pool, pool_folder, tmp_path):
     manifest = shutil.copytree(pool_folder, tmp_path / "pool") / "pool.json"
-    manifest.write_bytes(manifest.read_text().replace("\n", "\r\n").encode(encoding))
+    manifest.write_bytes(
+        manifest.read_text().replace(": 16", ": 16.0").replace("\n", "\r\n").encode(encoding)
+    )
     assert rx.ModelPool.from_folder(manifest.parent).describe() == pool.describe()
 
 

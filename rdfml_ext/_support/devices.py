@@ -34,6 +34,14 @@ def device_of(module: nn.Module, default: Device = "cpu") -> torch.device:
     return torch.device(default) if first is None else first.device
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor's copy, made without waiting for the device. That takes pinned memory."""
+    if tensor.device == device:
+        return tensor
+    pinned = tensor.is_cpu and device.type == "cuda"
+    return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=tensor.is_cpu)
+
+
 def copy_of(model: M) -> M:
     """A deep copy, also of a model whose pruning or weight norm keeps a computed weight."""
     values = (value for module in model.modules() for value in vars(module).values())

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rdfml_ext._support.devices import to_device
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.ops import pgd_step
 from rdfml_ext.ops._checks import Setting
@@ -35,7 +36,7 @@ def random_offset(like: Tensor, eps: Setting, norm: str, rng: torch.Generator | 
             1 / offset.shape[1]
         )
         offset = (offset * radius / offset.norm(dim=1, keepdim=True)).view(like.shape)
-    return offset.to(like)
+    return to_device(offset, like.device).to(like.dtype)
 
 
 @torch.enable_grad()

@@ -12,6 +12,7 @@ from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.seeds import derive_seed
 from rdfml_ext.data import cifar, readers, split_lists
 from rdfml_ext.data.image_set import ImageSet, check_disjoint
+from rdfml_ext.data.listed_files import read_listed_files
 from rdfml_ext.data.split_lists import PARTS
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 
@@ -114,7 +115,7 @@ def _from_folder(root: Path, split: Split | None, size: int | None) -> Splits:
 
         def read(part: str) -> ImageSet:
             if _lists_files(lists[part]):
-                return readers.read_listed_files(root, lists[part], size)
+                return read_listed_files(root, lists[part], size)
             return _from_classes(root, {part: lists[part]}, size)[part]
 
         return Splits({part: functools.partial(read, part) for part in lists if lists[part]})

@@ -1,15 +1,13 @@
 """The forms in which people hold labelled images, each read into an `ImageSet`."""
 
-import itertools
 import math
 import mimetypes
-import operator
 import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Iterator, Sized
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -108,49 +106,6 @@ def read_class_folders(root: Path, image_size: int | None = None) -> ImageSet:
     return ImageSet(
         [path for found in files.values() for path in found], labels, image_size=image_size
     )
-
-
-def _shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, reversed(first), reversed(second))))
-
-
-def read_listed_files(
-    root: Path, entries: Sequence[tuple[str, str]], image_size: int | None
-) -> ImageSet:
-    """(file, class) pairs, as miniImageNet's lists have them, found anywhere under `root`.
-
-    A file of the same name never stands in for a missing one from another folder or class.
-    """
-    by_name: dict[str, list[tuple[Path, list[str]]]] = {}
-    folders: set[tuple[str, ...]] = set()
-    for path in image_files(root):
-        *parts, name = map(canonical, path.relative_to(root).parts)
-        by_name.setdefault(name, []).append((path, parts))
-        folders.add(tuple(parts))
-    folder_names = {part for parts in folders for part in parts}
-    classes = {label for _, label in entries}
-
-    def find(listed: str, label: str) -> Path:
-        *wanted, name = PurePosixPath(listed).parts
-        found = by_name.get(name, [])
-        if len(folders) > 1 and wanted and wanted[-1] in folder_names:
-            shared = [_shared_ending(wanted, own) for _, own in found]
-            found = [one for one, n in zip(found, shared, strict=True) if n == max(*shared, 1)]
-        elif len(folders) > 1 and (wanted or label in folder_names):
-            found = [(path, own) for path, own in found if label in own]
-        else:
-            found = [(path, own) for path, own in found if label in own or classes.isdisjoint(own)]
-        if len(found) != 1:
-            fault = f"fits {len(found)} files in" if found else "is not in"
-            raise InputError(f"the split lists {listed} of class {label!r}, which {fault} {root}")
-        return found[0][0]
-
-    labels: dict[Path, str] = {}
-    paths = [find(*entry) for entry in entries]
-    for path, (_, label) in zip(paths, entries, strict=True):
-        if labels.setdefault(path, label) != label:
-            raise InputError(f"the split lists {path} as both {labels[path]!r} and {label!r}")
-    return ImageSet(paths, [label for _, label in entries], image_size=image_size)
 
 
 def read_flowers(root: Path, image_size: int | None) -> ImageSet:

@@ -151,5 +151,7 @@ def source_of(images: Any) -> Source:
     ):
         return Files([Path(path) for path in images])
     if isinstance(images, list | tuple) and not isinstance(images[0], list):
+        if all(isinstance(one, np.ndarray) and one.shape == images[0].shape for one in images):
+            return InMemory(np.stack(images))
         return OnDemand(lambda index, size: _decode(images[index], size))
     return InMemory(images)

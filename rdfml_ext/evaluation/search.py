@@ -141,7 +141,7 @@ class Search:
             return False
         self._sizes_tried.add((member, size))
         teacher = self.pool.load(member, self.device)
-        cuts = [cut for cut in possible_cuts(teacher, size) if cut.macs <= self.max_macs]
+        cuts = possible_cuts(teacher, size, self.max_macs)
         if member in self._whole:
             cuts = [cut for cut in cuts if (cut.layer, cut.side) == teacher.tap][-1:]
         if not cuts:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from rdfml_ext._support.devices import to_device
+
 Scorer = Callable[[Tensor], Tensor]
 
 
@@ -34,7 +36,8 @@ def mix_tasks(values: Tensor, weights: Tensor | None) -> Tensor:
     """Move each task of a batch towards the one before it, by its own weight."""
     if weights is None:
         return values
-    return values.lerp(values.roll(1, 0), weights.to(values).view(-1, *[1] * (values.dim() - 1)))
+    weights = to_device(weights, values.device).to(values.dtype)
+    return values.lerp(values.roll(1, 0), weights.view(-1, *[1] * (values.dim() - 1)))
 
 
 @dataclasses.dataclass(frozen=True)

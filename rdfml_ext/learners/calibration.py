@@ -24,7 +24,9 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     """(*, S, ways) logits of support images and their (*, S) labels to a (*,) margin."""
     ways = logits.shape[-1]
     right = logits.gather(-1, labels[..., None])[..., 0]
-    return ((right - logits.mean(-1)).mean(-1) * ways / (ways - 1)).clamp_min(1e-12)
+    found = (right - logits.mean(-1)).mean(-1) * ways / (ways - 1)
+    # Logits that tell the classes no way apart, or are infinite, are left at their own scale.
+    return found.where((found > 1e-20) & found.isfinite(), _USUAL_LENGTH)
 
 
 def best_length(logits: Tensor, labels: Tensor, centre: float, spread: float) -> float:

@@ -73,7 +73,13 @@ class FewShotClassifier(nn.Module):
             return self._refit(self._examples(images, labels, input_size(self.encoder)))
 
     def add(self, images: Any, labels: Any = None) -> Self:
-        """Learn new classes, or more examples of old ones. Only the new images are embedded."""
+        """Learn new classes, or more examples of old ones. Only the new images are embedded.
+
+        `labels` may also be one string, for all the images.
+        """
+        if isinstance(labels, str):
+            images = images if isinstance(images, Tensor) else read_unlabelled(images)
+            labels = [labels] * len(images)
         with _changing:
             if self.fitted is None:
                 return self.fit(images, labels)
@@ -90,7 +96,8 @@ class FewShotClassifier(nn.Module):
     def remove(self, *labels: Any) -> Self:
         """Forget these classes."""
         with _changing:
-            old, gone = self._stored_examples(), label_values(labels)
+            listed = len(labels) == 1 and isinstance(labels[0], list | set)
+            old, gone = self._stored_examples(), label_values(labels[0] if listed else labels)
             for label in gone:
                 if label not in self.classes:
                     raise InputError(f"there is no class {label!r} to remove")

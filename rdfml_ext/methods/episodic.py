@@ -4,7 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rdfml_ext._support.errors import InputError
 from rdfml_ext.learners import Learner
+
+
+def check_trainable(learner: Learner) -> None:
+    """Raise unless it gives logits for a batch of tasks to train on."""
+    if type(learner).meta_logits is Learner.meta_logits:
+        raise InputError(f"the learner {learner.name} cannot be meta-trained")
 
 
 def query_logits(

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rdfml_ext._support.devices import to_device
 from rdfml_ext.nn.preprocess import resize
 
 
@@ -29,7 +30,7 @@ class Jitter:
         return Jitter(rows, torch.where(mirrored, size - 1 - columns, columns))
 
     def to(self, device: torch.device) -> "Jitter":
-        return Jitter(self.rows.to(device), self.columns.to(device))
+        return Jitter(to_device(self.rows, device), to_device(self.columns, device))
 
     def __call__(self, images: Tensor) -> Tensor:
         """Apply to (*, C, size, size) images."""
@@ -66,7 +67,7 @@ def fade_colours(images: Tensor, most: float, rng: torch.Generator) -> Tensor:
         return images
     share = most * torch.rand(*images.shape[:-3], 1, 1, 1, generator=rng)
     red, green, blue = images.split(1, -3)
-    return images.lerp((red + green + blue) / 3, share.to(images))
+    return images.lerp((red + green + blue) / 3, to_device(share, images.device).to(images.dtype))
 
 
 def mix_images(images: Tensor, share: float, rng: torch.Generator) -> Tensor:
@@ -74,4 +75,5 @@ def mix_images(images: Tensor, share: float, rng: torch.Generator) -> Tensor:
     if share == 0:
         return images
     chosen, amount = torch.rand(2, *images.shape[:-3], 1, 1, 1, generator=rng)
-    return images.lerp(images.roll(1, 0), (amount / 2 * (chosen < share)).to(images))
+    weights = to_device(amount / 2 * (chosen < share), images.device)
+    return images.lerp(images.roll(1, 0), weights.to(images.dtype))

@@ -4,9 +4,7 @@ A program is a list of calls to PyTorch's tensor operators, as `torch.export` re
 operators that compute on tensors are accepted, so one read from a file can touch nothing else.
 """
 
-import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,18 +30,23 @@ _INTERNAL = (
 _CONSTANTS = torch.dtype, torch.layout, torch.memory_format
 
 
-@functools.cache
-def _operator(name: str) -> Callable[..., Any]:
-    if name in _ARITHMETIC:
-        return getattr(operator, name)
+def _operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return (
+        getattr(getattr(torch.ops.aten, packet), overload) if overload else getattr(operator, name)
+    )
+
+
+def _check_operator(name: str) -> None:
     packet, _, overload = name.partition(".")
     if packet in _INTERNAL or packet.startswith("__") or not packet.startswith("_"):
         found = getattr(getattr(torch.ops.aten, packet, None), overload, None)
-        if isinstance(found, torch._ops.OpOverload):
+        if overload and isinstance(found, torch._ops.OpOverload):
             kinds = [str(argument.type) for argument in found._schema.arguments]
             if packet in _FACTORIES or kinds[:1] in (["Tensor"], ["List[Tensor]"]):
-                return found
-    raise InputError(f"the operator {name!r} is not one that a stored network may use")
+                return
+    if name not in _ARITHMETIC:
+        raise InputError(f"the operator {name!r} is not one that a stored network may use")
 
 
 class Program(nn.Module):
@@ -62,7 +65,7 @@ class Program(nn.Module):
             self.register_buffer(f"weight{index}", torch.empty(shape, dtype=_constant(dtype)))
         last_use: dict[int, int] = {}
         for step, (name, *arguments) in enumerate(layout["calls"]):
-            _operator(name)
+            _check_operator(name)
             last_use |= dict.fromkeys(_references(arguments), step)
         last_use.pop(layout["output"], None)
         self._spent: list[list[int]] = [[] for _ in layout["calls"]]

@@ -90,9 +90,10 @@ def check_label_values(labels: Tensor, n_way: int, mask: Tensor | None) -> None:
     if labels.is_floating_point():
         outside, missing = labels.new_zeros(0, dtype=torch.bool), labels.sum(-2) == 0
     else:
-        outside = ((labels < 0) | (labels >= n_way)) & (True if mask is None else mask)
+        outside = (labels < 0) | (labels >= n_way)
+        outside = outside if mask is None else outside & mask
         missing = (labels[..., None] != torch.arange(n_way, device=labels.device)).all(-2)
-    missing = missing & (mask is None)
+    missing = missing if mask is None else torch.zeros_like(missing)
     if torch.compiler.is_compiling():
         message = "labels must lie in 0..n_way-1, and cover every class"
         torch._assert_async(~(outside.any() | missing.any()), message)
@@ -118,6 +119,12 @@ def _is_mapped(*tensors: Tensor | None) -> bool:
     return False
 
 
+def are_numbers(settings: tuple[Setting, Setting, Setting, Setting]) -> bool:
+    """The usual case, told quickly: a small step takes only microseconds."""
+    step_size, eps, low, high = settings
+    return {type(step_size), type(eps), type(low), type(high)} <= {float, int}
+
+
 def _check_setting(name: str, value: Setting, adv: Tensor) -> Setting:
     if not isinstance(value, Tensor):
         return value
@@ -137,6 +144,13 @@ def _check_setting(name: str, value: Setting, adv: Tensor) -> Setting:
 
 def check_setting_values(step_size: Setting, eps: Setting, low: Setting, high: Setting) -> None:
     """Tensors are read only on the CPU, where that costs no wait."""
+    if (
+        are_numbers((step_size, eps, low, high))
+        and 0 <= step_size < math.inf
+        and eps >= 0
+        and low <= high
+    ):
+        return
 
     def holds(truth: bool | Tensor) -> bool:
         if not isinstance(truth, Tensor):
@@ -178,12 +192,18 @@ def check_pgd(
     if bounds is not None and len(bounds) != 2:
         raise InputError(f"bounds must be (low, high) or None, not {bounds}")
     low, high = (-math.inf, math.inf) if bounds is None else bounds
-    settings = (
-        _check_setting("step_size", step_size, adv),
-        _check_setting("eps", eps, adv),
-        _check_setting("bounds", low, adv),
-        _check_setting("bounds", high, adv),
-    )
+    settings = step_size, eps, low, high
+    if not are_numbers(settings):
+        step_size, eps = (
+            _check_setting("step_size", step_size, adv),
+            _check_setting("eps", eps, adv),
+        )
+        settings = (
+            step_size,
+            eps,
+            _check_setting("bounds", low, adv),
+            _check_setting("bounds", high, adv),
+        )
     if bounds is UNIT_BOUNDS and not torch.compiler.is_compiling():
         warn_if_outside_unit_range(clean)
     if out is not None:

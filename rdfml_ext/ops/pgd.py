@@ -13,8 +13,6 @@ from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import UNIT_BOUNDS, Bounds, Setting
 from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, register_fake
 
-_USUAL = 0.0, 0.0, -math.inf, math.inf  # The numbers that stand beside a setting's tensor.
-
 
 def pgd_step(
     adv: Tensor,
@@ -47,20 +45,13 @@ def pgd_step(
         its element. Under "l2" any NaN, or an infinite gradient, makes its whole sample NaN.
     """
     settings = _checks.check_pgd(adv, clean, grad, step_size, eps, norm, bounds, out)
-    tensors = [value for value in settings if isinstance(value, Tensor)]
+    plain = _checks.are_numbers(settings)
     native = runs_natively(adv) and adv.dtype == clean.dtype == grad.dtype
-    if not native or (tensors and not _kernels_take(settings, adv, norm)):
+    if not (native and (plain or _kernels_take(settings, adv, norm))):
         return _reference(norm, settings, out, adv, clean, grad)
-    numbers: list[Any]
-    if tensors:  # The CPU kernel checks their values.
-        numbers = [
-            usual if isinstance(v, Tensor) else v for v, usual in zip(settings, _USUAL, strict=True)
-        ]
-        optional = [value if isinstance(value, Tensor) else None for value in settings]
-    else:
-        numbers, optional = list(settings), []
-    _checks.check_setting_values(*numbers)
-    arguments = *numbers[:2], norm == "l2", *numbers[2:], *optional
+    numbers, tensors = (settings, ()) if plain else _numbers_and_tensors(settings)
+    _checks.check_setting_values(*numbers)  # The CPU kernel checks those in tensors.
+    arguments = numbers[0], numbers[1], norm == "l2", numbers[2], numbers[3], *tensors
     try:
         if out is not None:
             kernels.pgd_step_into.default(out, adv, clean, grad, *arguments)
@@ -74,6 +65,14 @@ def pgd_step(
         return kernels.pgd_step.default(adv, clean, grad, *arguments)
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+def _numbers_and_tensors(settings: Sequence[Setting]) -> tuple[Any, Any]:
+    """Where there is a tensor, the kernels ignore the number."""
+    tensors = [value if isinstance(value, Tensor) else None for value in settings]
+    ignored = 0.0, 0.0, -math.inf, math.inf
+    choices = zip(settings, tensors, ignored, strict=True)
+    return [value if tensor is None else other for value, tensor, other in choices], tensors
 
 
 def _kernels_take(settings: Sequence[Setting], adv: Tensor, norm: str) -> bool:

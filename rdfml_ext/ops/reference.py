@@ -77,7 +77,7 @@ def _prototypes(
             weights = (labels == label)[..., None] & present
             terms = support.where(weights, 0.0)
         size = weights.sum(-2, keepdim=True)
-        padding = (size == 0) & (mask is not None)
+        padding = torch.zeros_like(size, dtype=torch.bool) if mask is None else size == 0
         yield origin + terms.sum(-2, keepdim=True) / size.masked_fill(padding, 1), padding
 
 

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -110,8 +111,8 @@ def input_sizes(teacher: FrozenTeacher) -> list[int]:
     return [*sorted(size for size in sizes if 1.15 * size < own), own]
 
 
-def possible_cuts(teacher: FrozenTeacher, size: int) -> list[Cut]:
-    """The cuts at one size, cheapest first. A layer that fails at this size ends the list."""
+def possible_cuts(teacher: FrozenTeacher, size: int, max_macs: float = math.inf) -> list[Cut]:
+    """The deepest affordable cuts at one size, cheapest first. They end where a layer fails."""
     final = teacher.feature_tap() if teacher.tap[0] is not None else None
     events = _trace(teacher, size, final)
     total = max((event.macs for event in events), default=0)
@@ -129,7 +130,8 @@ def possible_cuts(teacher: FrozenTeacher, size: int) -> list[Cut]:
     inner = [] if teacher.named_features else [e for e in events if e.macs and is_boundary(e)]
     by_cost = {event.macs: event for event in inner if last is None or event.macs <= last.macs}
     shapes = {macs: event.shape for macs, event in by_cost.items()}
-    chosen = [*(by_cost | ({last.macs: last} if last else {})).values()][-_MOST_LAYERS:]
+    by_cost |= {last.macs: last} if last else {}
+    chosen = [event for macs, event in by_cost.items() if macs <= max_macs][-_MOST_LAYERS:]
 
     def is_sound(event: _Event) -> bool:
         shape = shapes.get(event.macs, event.shape)
@@ -188,14 +190,15 @@ def _trace(teacher: FrozenTeacher, size: int, final: tuple[str, str] | None) -> 
 def default_cut(teacher: FrozenTeacher, max_size: int, max_macs: float) -> Cut | None:
     """The choice without validation images: the largest size whose deepest sound cut is affordable.
 
-    Failing that, it is the dearest affordable cut at the smallest size.
+    Failing that, it is the deepest affordable cut at the smallest size that has one.
     """
-    sizes, cuts = input_sizes(teacher), list[Cut]()
-    for size in reversed([size for size in sizes if size <= max_size] or sizes[:1]):
-        cuts = possible_cuts(teacher, size) or cuts
-        deepest = max((cut for cut in cuts if cut.sound), key=lambda cut: cut.macs, default=None)
+    sizes = input_sizes(teacher)
+    for size in reversed([size for size in sizes if size <= max_size]):
+        deepest = _deepest(cut for cut in possible_cuts(teacher, size) if cut.sound)
         if deepest is not None and deepest.macs <= max_macs:
             return deepest
-    if not cuts:  # It takes no size but its own.
-        cuts = possible_cuts(teacher, sizes[-1])
-    return max((c for c in cuts if c.macs <= max_macs), key=lambda cut: cut.macs, default=None)
+    return next(filter(None, (_deepest(possible_cuts(teacher, s, max_macs)) for s in sizes)), None)
+
+
+def _deepest(cuts: Iterable[Cut]) -> Cut | None:
+    return max(cuts, key=lambda cut: cut.macs, default=None)

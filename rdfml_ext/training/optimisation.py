@@ -1,5 +1,6 @@
 """An optimiser, its schedule, and one safe update."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -36,6 +37,13 @@ class Optimisation(Settings):
         return self.lr * max(0, min(1, rising, (1 - step / steps) / (1 - self.warm_up)))
 
 
+def mean_values(*scalars: Tensor) -> list[float]:
+    """Each one's mean over the ranks, for one message and one wait for the device."""
+    values = torch.stack([scalar.detach().float() for scalar in scalars])
+    ranks.average([values])
+    return values.tolist()
+
+
 class Updater:
     """Trains one module, keeping its weights and running statistics equal on all ranks.
 
@@ -55,13 +63,15 @@ class Updater:
         else:
             self.optimizer = torch.optim.SGD(parameters, lr, momentum=0.9, weight_decay=decay)
 
-    def __call__(self, loss: Tensor, step: int, lr_factor: float = 1.0) -> float:
-        """Descend `loss`, and return its mean over the ranks."""
-        value, rate = loss.detach().clone(), self.settings.rate(step, self.steps) * lr_factor
-        ranks.average([value])
-        if not value.isfinite():
+    def __call__(
+        self, loss: Tensor, step: int, lr_factor: float = 1.0, value: float | None = None
+    ) -> float:
+        """Descend `loss`, and return its mean over the ranks, which `value` gives if known."""
+        [value] = mean_values(loss) if value is None else [value]
+        rate = self.settings.rate(step, self.steps) * lr_factor
+        if not math.isfinite(value):
             raise DivergenceError(
-                f"the loss became {float(value)} at step {step + 1}, at a learning rate of "
+                f"the loss became {value} at step {step + 1}, at a learning rate of "
                 f"{rate:.3g}; lower optimisation.lr, or check the inputs for NaN"
             )
         self.optimizer.zero_grad()
@@ -69,7 +79,7 @@ class Updater:
         ranks.synchronise(self.module)
         self.optimizer.param_groups[0]["lr"] = rate
         self.optimizer.step()
-        return float(value)
+        return value
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self.module.state_dict(), "optimizer": self.optimizer.state_dict()}

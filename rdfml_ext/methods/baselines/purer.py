@@ -17,7 +17,7 @@ from rdfml_ext._support.settings import Count, Index, NonNegative, Several, Size
 from rdfml_ext.data import sample_episodes
 from rdfml_ext.inversion.critics import judge, total_variation, warn_once_without_bn
 from rdfml_ext.learners import Anil, Learner, ProtoNet
-from rdfml_ext.methods.episodic import query_logits
+from rdfml_ext.methods.episodic import check_trainable, query_logits
 from rdfml_ext.methods.plateau import Plateau
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.pool.pool import require_logits
@@ -64,6 +64,10 @@ class PurerConfig(Config):
     patience: Count = 6
     hardness: NonNegative = 10.0
     reseat_every: Count = 25
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_trainable(self.learner)
 
 
 class _Seats:

@@ -96,7 +96,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         self.images = ImageMixture(self._requested, config, can_recover=bool(self.panel.small))
         self.memory = self.images.recovered.memory
         self.space = FeatureSpace(self.encoder.dim, config.whitening, self.device)
-        self.lessons = Lessons()
+        self.lessons = Lessons(config.rounds, self.device)
         if self.images.needs_recovery and not self.panel.small:
             raise InputError(
                 "recovering images needs a teacher with a classification head that costs at most "
@@ -172,15 +172,15 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         )
         mine = images.tensor_split(ranks.world_size())[ranks.rank()]
         targets = self.space.locate(labellers, functools.partial(self._respond, mine))
-        self.lessons.add(to_bytes(images).cpu(), torch.cat(ranks.gather(targets.cpu())))
+        self.lessons.add(to_bytes(images), torch.cat(ranks.gather(targets.cpu())))
 
     def _train_student(self, step: int) -> dict[str, float]:
         config, rng = self.config, self.rng("batch")
         images, targets = self.lessons.draw(ranks.my_share(config.batch), rng)
-        images = self._view(images.to(self.device), rng)
+        images = self._view(images, rng)
         with self.autocast():
             outputs = self.encoder.project(images).float()
-            loss = F.mse_loss(outputs, targets.to(self.device))
+            loss = F.mse_loss(outputs, targets)
             if config.robust_weight > 0:
                 loss = loss + config.robust_weight * self._sensitivity(images, outputs, rng)
         return {"loss": self.update(loss, step)}

@@ -4,11 +4,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
 
-from rdfml_ext._support import ranks
-from rdfml_ext._support.devices import Device
+from rdfml_ext._support.devices import Device, to_device
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.registry import register
 from rdfml_ext.data import ImageSet, Splits, sample_episodes
@@ -27,6 +25,7 @@ from rdfml_ext.pool import ModelPool
 from rdfml_ext.pool.pool import require_logits
 from rdfml_ext.training import Method, Updater
 from rdfml_ext.training.method import Stateful
+from rdfml_ext.training.optimisation import mean_values
 
 
 @register
@@ -129,12 +128,11 @@ class Resistance(Method[ResistanceConfig]):
                 name: learner.losses(episode, self.adversary, self.rng(name))
                 for name, learner in self.learners.items()
             }
-        divergences = torch.stack([robust.detach() for _, robust in losses.values()])
-        ranks.average([divergences])
-        factors, metrics = self.unifier.rate_factors(divergences.tolist()), {}
-        for (name, (natural, robust)), factor in zip(losses.items(), factors, strict=True):
-            loss = natural + config.robust_weight * robust
-            metrics[f"{name}_loss"] = self.updates[name](loss, step, factor)
+        totals = [natural + config.robust_weight * robust for natural, robust in losses.values()]
+        values = mean_values(*totals, *(robust for _, robust in losses.values()))
+        factors, metrics = self.unifier.rate_factors(values[len(totals) :]), {}
+        for name, loss, value, factor in zip(losses, totals, values, factors, strict=False):
+            metrics[f"{name}_loss"] = self.updates[name](loss, step, factor, value)
         self.unifier.after_step(step)
         return metrics
 
@@ -143,8 +141,8 @@ class Resistance(Method[ResistanceConfig]):
         ways = min(config.ways, len(self.train.classes))
         drawn = sample_episodes(self.train.members, 1, ways, config.shots + config.queries, 0, rng)
         images = self.train.load(drawn.support.view(ways, -1), self.encoder.input_size)
-        images = shift_and_flip(images.to(self.device), rng, config.flip)
-        return Episode(drawn.classes[0].to(self.device), images)
+        images = shift_and_flip(to_device(images, self.device), rng, config.flip)
+        return Episode(to_device(drawn.classes[0], self.device), images)
 
     def _with_global_perturbations(self, episode: Episode) -> Episode:
         if self.perturbations is None:

@@ -7,6 +7,7 @@ from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.settings import Count, Several, Share, Size, formerly
 from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery
 from rdfml_ext.learners import Anil, Learner, Maml, ProtoNet
+from rdfml_ext.methods.episodic import check_trainable
 from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.training import Config, Optimisation
 
@@ -63,6 +64,7 @@ class TeapotConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_trainable(self.learner)
         if self.shots + self.queries > self.recovery.per_class:
             raise InputError(
                 f"shots + queries is {self.shots + self.queries}, "

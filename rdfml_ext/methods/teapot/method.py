@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import to_device
 from rdfml_ext._support.errors import check_choice
 from rdfml_ext._support.registry import register
 from rdfml_ext.data.images import to_floats
@@ -97,7 +98,7 @@ class Teapot(PoolMethod[TeapotConfig]):
             )
         else:
             images = self.memory.whole(count, config.shots + config.queries, rng)
-        images = shift_and_flip(images.to(self.device), rng, config.recovery.flip)
+        images = shift_and_flip(to_device(images, self.device), rng, config.recovery.flip)
         beta = (math.pi / 2 * torch.rand(count, generator=rng)).sin().square()  # Beta(0.5, 0.5)
         mix = beta * (torch.rand(count, generator=rng) < config.mix)
         with self.autocast():
