@@ -179,7 +179,7 @@ _NO_FLIP = {"recovery.flip": False, "steps": 1500}
 SUITES: dict[str, dict[str, Experiment]] = {
     "main": {
         "distillation": Experiment(on_pool(rx.PoolDistillation), seeds=3),
-        "distillation, Conv4-64": Experiment(on_pool(rx.PoolDistillation, {"encoder.width": 64})),
+        "distillation, Conv4-64": Experiment(on_pool(rx.PoolDistillation, _WIDE)),
         "distillation, float32": Experiment(on_pool(rx.PoolDistillation, {"precision": "float32"})),
         "TEAPOT": Experiment(on_pool(rx.Teapot), seeds=3, paper="40.3 / 55.7"),
         "TEAPOT-ANIL": Experiment(on_pool(rx.Teapot, None, "anil"), paper="39.7 / 52.9"),

@@ -45,18 +45,18 @@ def cost(ranks: int, *arguments: object) -> tuple[float, float]:
 def memory(folder: Path, data: Path) -> list[dict[str, object]]:
     """Recovery is cut to one step: that changes its time, and not what is held."""
     rows: list[dict[str, object]] = []
-    short = ["--set=recovery.images.steps=1", "--set=steps=8", "--set=rounds=1"]
-    for size in 250, 500, 1000:
-        pool = folder / f"pool-{size}"
-        rx.pretrain_pool(
-            rx.load_dataset(data).train, pool, rx.PretrainConfig(size, steps=0), device="cpu"
-        )
-        for bank in 100, 1000:
-            run, limit = folder / f"run-{size}-{bank}", f"--set=memory_tasks={bank}"
-            seconds, peak = cost(1, "train", "distill", "--pool", pool, "--out", run, limit, *short)
-            rows.append(
-                {"files": size, "bank": bank, "seconds": f"{seconds:.0f}", "peak GB": f"{peak:.2f}"}
-            )
+    short = [
+        "--set=recovery.images.steps=1",
+        "--set=steps=8",
+        "--set=rounds=1",
+        "--set=images_per_round=1024",
+    ]
+    for size in 250, 1000:
+        pool, config = folder / f"pool-{size}", rx.PretrainConfig(size, steps=0)
+        rx.pretrain_pool(rx.load_dataset(data).train, pool, config, device="cpu")
+        run = folder / f"run-{size}"
+        seconds, peak = cost(1, "train", "distill", "--pool", pool, "--out", run, *short)
+        rows.append({"files": size, "seconds": f"{seconds:.0f}", "peak GB": f"{peak:.2f}"})
     return rows
 
 

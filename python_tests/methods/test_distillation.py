@@ -85,7 +85,7 @@ def test_a_headless_teacher_is_cut_and_teaches_on_shapes(validated, data):
     assert [one["source"] for one in method.describe()["images"]] == ["shapes"]
     assert method.memory.added == 0
     assert method.panel.labellers[0].cut.size < 64
-    with pytest.raises(rx.InputError, match="needs a teacher with a classification head"):
+    with pytest.raises(rx.InputError, match="large has no classification head"):
         tiny("distill", pool, data, images="recovered")
 
 

@@ -14,7 +14,8 @@ from rdfml_ext.data import Episodes, ImageSet, sample_episodes
 from rdfml_ext.data.embedding import batch_size
 from rdfml_ext.evaluation.clean import task_shape
 from rdfml_ext.pool import ModelPool
-from rdfml_ext.pool.cuts import Cut, CutTeacher, default_cut, input_sizes, possible_cuts
+from rdfml_ext.pool.cut_points import default_cut, input_sizes, possible_cuts
+from rdfml_ext.pool.cuts import Cut, CutTeacher
 
 _MOST_CLASSES, _IMAGES, _LEAST_PER_CLASS, _EPISODES = 32, 768, 20, 1000
 # Every model is first scored at about this size: cheap, yet large enough to rank them.

@@ -1,10 +1,9 @@
 """A classifier from an encoder and a few examples."""
 
-import itertools
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,24 +12,17 @@ from rdfml_ext._support.devices import copy_of, device_of, eval_mode
 from rdfml_ext._support.errors import InputError, check_range, first_line
 from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.storage import check_finite, read_stored, save_state
-from rdfml_ext.data.embedding import batch_size
-from rdfml_ext.data.image_set import ImageSet, distinct, label_values
-from rdfml_ext.data.readers import read_class_folders, read_unlabelled
+from rdfml_ext.data.image_set import label_values
+from rdfml_ext.data.readers import read_unlabelled
 from rdfml_ext.learners.base import Head, Learner, embed, warn_if_transductive
+from rdfml_ext.learners.examples import Examples, batches, dtype_of
 from rdfml_ext.learners.fit import Fit
 from rdfml_ext.learners.registry import describe_learner, learner_for, make_learner
 from rdfml_ext.nn.encoder import Encoder, describe_encoder, input_size, rebuild_encoder
-from rdfml_ext.nn.preprocess import check_images, resize
+from rdfml_ext.nn.preprocess import check_images
 
 # Changes take turns. Predictions need no lock, since a change replaces the whole fit at once.
 _changing = threading.RLock()
-
-
-class _Examples(NamedTuple):
-    labels: list[Any]
-    embeddings: Tensor
-    images: Tensor | None  # only for a learner that tunes the encoder
-    shape: tuple[int, ...]  # of one image, as the encoder got it
 
 
 class FewShotClassifier(nn.Module):
@@ -58,6 +50,10 @@ class FewShotClassifier(nn.Module):
         """The labels as given, sorted; one for each column of the logits."""
         return [] if self.fitted is None else self.fitted.classes
 
+    @classes.setter
+    def classes(self, names: Any) -> None:
+        self._fit().rename(label_values(names))
+
     @property
     def input_size(self) -> int:
         """The side at which files are read: the encoder's own, or else that of the examples."""
@@ -70,7 +66,7 @@ class FewShotClassifier(nn.Module):
         """
         warn_if_transductive(self.encoder)
         with _changing:
-            return self._refit(self._examples(images, labels, input_size(self.encoder)))
+            return self._refit(self._read(images, labels, input_size(self.encoder)))
 
     def add(self, images: Any, labels: Any = None) -> Self:
         """Learn new classes, or more examples of old ones. Only the new images are embedded.
@@ -83,34 +79,21 @@ class FewShotClassifier(nn.Module):
         with _changing:
             if self.fitted is None:
                 return self.fit(images, labels)
-            old, new = self._stored_examples(), self._examples(images, labels, self.input_size)
-            if old.images is not None and new.images is not None:
-                if new.shape != old.shape:
-                    raise InputError(f"the images are {new.shape}, but the others are {old.shape}")
-                new = new._replace(images=torch.cat([old.images, new.images]))
-            embeddings = torch.cat([old.embeddings, new.embeddings])
-            return self._refit(
-                _Examples(old.labels + new.labels, embeddings, new.images, old.shape)
-            )
+            new = self._read(images, labels, self.input_size)
+            return self._refit(self.fitted.examples().followed_by(new))
 
     def remove(self, *labels: Any) -> Self:
         """Forget these classes."""
+        listed = len(labels) == 1 and isinstance(labels[0], list | set)
         with _changing:
-            listed = len(labels) == 1 and isinstance(labels[0], list | set)
-            old, gone = self._stored_examples(), label_values(labels[0] if listed else labels)
-            for label in gone:
-                if label not in self.classes:
-                    raise InputError(f"there is no class {label!r} to remove")
-            rows = [row for row, label in enumerate(old.labels) if label not in gone]
-            kept, images = [old.labels[row] for row in rows], old.images
-            images = None if images is None else images[rows]
-            return self._refit(_Examples(kept, old.embeddings[rows], images, old.shape))
+            kept = self._fit().examples().without(label_values(labels[0] if listed else labels))
+            return self._refit(kept)
 
     def forward(self, images: Any) -> Tensor:
         """(Q, classes) logits."""
         fit = self._fit()
         with eval_mode(self.encoder):
-            parts = [self._logits(fit, batch) for batch in self._batches(images, self.input_size)]
+            parts = [self._logits(fit, batch) for batch in self._batches(images)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def predict_proba(self, images: Any) -> Tensor:
@@ -155,24 +138,8 @@ class FewShotClassifier(nn.Module):
             raise RuntimeError("call fit(images, labels) first")
         return self.fitted
 
-    def _batches(self, images: Any, size: int | None) -> Iterator[Tensor]:
-        """On the encoder's device and in its dtype. Files are read at `size`."""
-        tensors = itertools.chain(self.encoder.parameters(), self.encoder.buffers())
-        dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
-        device = device_of(self, images.device if isinstance(images, Tensor) else "cpu")
-        if isinstance(images, list | tuple) and not images and size:
-            images = torch.empty(0, 3, size, size)
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            yield images.to(device, dtype)
-        elif isinstance(images, Tensor):
-            for part in images.split(batch_size(max(size or 1, *images.shape[-2:]), device)):
-                yield part.to(device, dtype)
-        else:
-            found = read_unlabelled(images)
-            for rows in torch.arange(len(found)).split(
-                batch_size(size or found.image_size, device)
-            ):
-                yield found.load(rows, size).to(device, dtype)
+    def _batches(self, images: Any) -> Iterator[Tensor]:
+        return batches(images, self.input_size, self, dtype_of(self.encoder))
 
     def _logits(self, fit: Fit, batch: Tensor) -> Tensor:
         return fit.logits(self.encoder, embed(self.encoder, batch) if fit.images is None else batch)
@@ -186,7 +153,7 @@ class FewShotClassifier(nn.Module):
         threshold = fit.novelty().threshold(reject) if reject else None
         logits, unknown = [], []
         with eval_mode(self.encoder):
-            for batch in self._batches(images, self.input_size):
+            for batch in self._batches(images):
                 needs_embeddings = fit.images is None or threshold is not None
                 embeddings = embed(self.encoder, batch) if needs_embeddings else batch
                 logits.append(fit.logits(self.encoder, embeddings if fit.images is None else batch))
@@ -197,62 +164,22 @@ class FewShotClassifier(nn.Module):
             raise InputError("the encoder gives NaN or infinite embeddings")
         return joined, torch.cat(unknown) if unknown else torch.zeros(len(joined), dtype=torch.bool)
 
-    def _stored_examples(self) -> _Examples:
-        fit = self._fit()
-        labels = [fit.classes[target] for target in fit.targets.tolist()]
-        return _Examples(labels, fit.embeddings, fit.images, fit.shape)
+    def _read(self, images: Any, labels: Any, size: int | None) -> Examples:
+        tunes = not isinstance(self.learner, Head)
+        return Examples.read(images, labels, self.encoder, size, keep_images=tunes)
 
-    def _examples(self, images: Any, labels: Any, size: int | None) -> _Examples:
-        if labels is None:
-            is_folder = isinstance(images, str | Path)
-            images = (
-                read_class_folders(Path(images).expanduser()) if is_folder else ImageSet.of(images)
-            )
-            labels = [images.classes[target] for target in images.targets.tolist()]
-        if isinstance(images, Tensor):
-            check_images(images)
-        else:
-            images = read_unlabelled(images)
-        values = label_values(labels)
-        if len(values) != len(images) or not values:
-            raise InputError(f"there are {len(images)} images, but {len(values)} labels")
-        embeddings, pixels, own_size = [], [], input_size(self.encoder)
-        # Tensors made in inference mode could not be differentiated through later.
-        with torch.inference_mode(False), torch.no_grad(), eval_mode(self.encoder):
-            for batch in self._batches(images, size):
-                batch = (
-                    resize(batch, own_size).expand(-1, 3, -1, -1).to(batch.dtype)
-                    if own_size
-                    else batch
-                )
-                embeddings.append(embed(self.encoder, batch))
-                if not isinstance(self.learner, Head):
-                    pixels.append(batch)
-            joined = torch.cat(embeddings)
-            if not joined.isfinite().all():
-                raise InputError("the encoder gives NaN or infinite embeddings")
-            return _Examples(
-                values, joined, torch.cat(pixels) if pixels else None, tuple(batch.shape[1:])
-            )
-
-    def _refit(self, examples: _Examples) -> Self:
-        labels, embeddings, images, shape = examples
-        classes = distinct(labels)
-        if len(classes) < 2:
-            raise InputError(f"the support set needs two or more classes, but has {len(classes)}")
-        position = {label: index for index, label in enumerate(classes)}
-        with torch.inference_mode(False), eval_mode(self.encoder):
-            targets = torch.tensor([position[label] for label in labels])
-            images = None if images is None else images.clone()
-            fit = Fit(
-                self.learner, self.encoder, classes, shape, targets, embeddings.clone(), images
-            )
-            if self.calibrate:
-                own = (
-                    isinstance(self.encoder, Encoder)
-                    and self.encoder.learner["name"] == self.learner.name
-                )
-                fit.calibrate(self.encoder, self.encoder.calibration if own else [])  # type: ignore[arg-type]
+    def _refit(self, examples: Examples) -> Self:
+        encoder = self.encoder
+        with torch.inference_mode(False), eval_mode(encoder):
+            fit = Fit.of(examples, self.learner, encoder)
+            if (
+                self.calibrate
+                and isinstance(encoder, Encoder)
+                and encoder.learner["name"] == self.learner.name
+            ):
+                fit.calibrate(encoder, encoder.calibration)
+            elif self.calibrate:
+                fit.calibrate(encoder, [])
         self.fitted = fit
         return self
 

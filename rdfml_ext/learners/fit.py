@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.seeds import seeded
+from rdfml_ext.data.image_set import distinct
 from rdfml_ext.learners.base import Head, Learner, Scorer
 from rdfml_ext.learners.calibration import fitted_length, folds, margin
+from rdfml_ext.learners.examples import Examples
 from rdfml_ext.learners.novelty import NoveltyDetector
 
 _HEAD_FOLDS, _TUNING_FOLDS = 5, 2
@@ -25,7 +27,7 @@ def _decode(facts: Tensor) -> tuple[list[Any], tuple[int, ...]]:
 
 
 class Fit(nn.Module):
-    """It never changes once a classifier has it, so threads can share it.
+    """A classifier replaces it whole and never refits it, so threads can share it.
 
     Attributes:
         embeddings, targets: The examples, and each one's position in `classes`.
@@ -52,16 +54,27 @@ class Fit(nn.Module):
     ) -> None:
         super().__init__()
         self.learner, self.classes, self.shape, device = learner, classes, shape, embeddings.device
-        facts = json.dumps([classes, shape], default=str).encode()
         self.register_buffer("embeddings", embeddings)
         self.register_buffer("targets", targets.to(device))
         self.register_buffer("images", images)
-        self.register_buffer("facts", torch.tensor(list(facts), dtype=torch.uint8, device=device))
+        self.rename(classes)
         self.register_buffer("sharpness", torch.ones((), device=device))
         scorer = self._adapted(encoder, slice(None))
         self.scorer = scorer if isinstance(scorer, nn.Module) else None
         # What follows from the buffers but cannot be stored, moved or copied is made on demand.
         self._derived: dict[str, Any] = {} if self.scorer is not None else {"scorer": scorer}
+
+    @classmethod
+    def of(cls, examples: Examples, learner: Learner, encoder: nn.Module) -> "Fit":
+        classes = distinct(examples.labels)
+        if len(classes) < 2:
+            raise InputError(f"the support set needs two or more classes, but has {len(classes)}")
+        position = {label: index for index, label in enumerate(classes)}
+        targets = torch.tensor([position[label] for label in examples.labels])
+        # Copies, since what was joined in inference mode could not be differentiated through.
+        images = None if examples.images is None else examples.images.clone()
+        embeddings = examples.embeddings.clone()
+        return cls(learner, encoder, classes, examples.shape, targets, embeddings, images)
 
     @classmethod
     def shaped_like(
@@ -79,6 +92,18 @@ class Fit(nn.Module):
         fit = cls(learner, encoder, *_decode(state["facts"]), targets, embeddings, images)
         fit._derived = {}  # The encoder's own weights are yet to be loaded.
         return fit
+
+    def examples(self) -> Examples:
+        labels = [self.classes[target] for target in self.targets.tolist()]
+        return Examples(labels, self.embeddings, self.images, self.shape)
+
+    def rename(self, classes: list[Any]) -> None:
+        if len(classes) != len(self.classes):
+            raise InputError(f"there are {len(self.classes)} classes, but {len(classes)} names")
+        self.classes, text = classes, json.dumps([classes, self.shape], default=str)
+        self.register_buffer(
+            "facts", self.targets.new_tensor(list(text.encode()), dtype=torch.uint8)
+        )
 
     @property
     def keeps_labels(self) -> bool:

@@ -41,7 +41,7 @@ class PoolMethod(Method[C]):
     ) -> None:
         if not isinstance(pool, ModelPool):
             raise InputError(f"pool must be a ModelPool, not {type(pool).__name__}")
-        config, val = self.resolve_config(config), validation_images(val)
+        config, val = self._resolve_config(config), validation_images(val)
         self.pool, self.selector = pool, make_selector(select, pool, val, screening, device)
         super().__init__(val=val, config=config, student=student, seed=seed, device=device)
 
@@ -49,7 +49,7 @@ class PoolMethod(Method[C]):
         """The teachers that the selector may pick."""
         return self.selector.probabilities.nonzero()[:, 0].tolist()
 
-    def eligible_teachers(self) -> Iterator[Teacher]:
+    def _eligible_teachers(self) -> Iterator[Teacher]:
         return (self.pool[index] for index in self.eligible())
 
     def select(self, count: int) -> list[int]:

@@ -36,7 +36,6 @@ class Trainable(Protocol):
     def summary(self) -> dict[str, Any]: ...
     def sample_images(self) -> Tensor | None: ...
     def describe(self) -> dict[str, Any]: ...
-    def adopt(self, run: Run, stored: dict[str, Any]) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
@@ -62,12 +61,20 @@ def _stop_requests() -> Iterator[Callable[[], bool]]:
 
 
 class Loop:
-    """Runs a method to its last step. Every rank runs it, and the first alone writes."""
+    """Runs a method to its last step. Every rank runs it, and the first alone writes.
+
+    Args:
+        adopt: Gets the description of a run that is to be resumed, and may refuse it.
+    """
 
     def __init__(
-        self, method: Trainable, run: Run | None, callback: Callable[[Record], None] | None
+        self,
+        method: Trainable,
+        run: Run | None,
+        adopt: Callable[[Run, dict[str, Any]], None],
+        callback: Callable[[Record], None] | None,
     ) -> None:
-        self.method, self.run, self.callback = method, run, callback
+        self.method, self.run, self.adopt, self.callback = method, run, adopt, callback
         self.writer = run if ranks.rank() == 0 else None
         self.records: list[Record] = []
         self.best: dict[str, Any] | None = None
@@ -109,7 +116,7 @@ class Loop:
             return None
 
         if (stored := ranks.on_first_rank(claim)) is not None:
-            self.method.adopt(run, stored)
+            self.adopt(run, stored)
             self._restore(run)
         self.description = self.method.describe()
         if self.writer and stored is None and run.manifest.exists():

@@ -81,7 +81,7 @@ class Method(ABC, Generic[C]):
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        self.config: C = self.resolve_config(config)
+        self.config: C = self._resolve_config(config)
         self.student, self.seed, self.device = student, seed, resolve_device(device)
         self.val, self.steps_done = validation_images(val), 0
         self.setup()
@@ -203,7 +203,7 @@ class Method(ABC, Generic[C]):
         return {option.name: option.default for option in options}
 
     @classmethod
-    def resolve_config(cls, config: C | str) -> C:
+    def _resolve_config(cls, config: C | str) -> C:
         if isinstance(config, str):
             return cls.preset(config)
         if not isinstance(config, kind := type(next(iter(cls.presets.values())))):
@@ -262,7 +262,7 @@ class Method(ABC, Generic[C]):
         """
         if out is None and resume:
             raise InputError("resume needs out, the folder of the run")
-        Loop(self, None if out is None else Run(out), callback)(
+        Loop(self, None if out is None else Run(out), self._adopt, callback)(
             resume, overwrite, save_every, progress
         )
         return self.encoder.eval()
@@ -278,7 +278,7 @@ class Method(ABC, Generic[C]):
             part.load_state_dict(copy.deepcopy(state[key]))
         self.encoder.calibration = list(state.get("calibration", []))
 
-    def adopt(self, run: Run, stored: dict[str, Any]) -> None:
+    def _adopt(self, run: Run, stored: dict[str, Any]) -> None:
         """Take on a stored run's settings, unless it differs in something that the caller chose."""
         refuse_changes(run.folder, differences(stored["method"], self.name, "method"))
         origin, usual = origin_of(self.config), self._usual_options() | {"name": "fast"}

@@ -66,14 +66,14 @@ class Dro(Fusion[DroConfig]):
         super().setup()
         config = self.config
         with seeded(self.seed, "hyper-network"):
-            self.network = _HyperNetwork(len(self.pool), len(self.weights_of(0)), config)
+            self.network = _HyperNetwork(len(self.pool), len(self._weights_of(0)), config)
         self.update = Updater(self.network.to(self.device), config.optimisation, config.steps)
 
     def train_step(self) -> dict[str, float]:
         config, network = self.config, self.network
         chosen = self.select(config.teachers_per_step)
         teachers = ranks.my_items(chosen)
-        weights = torch.stack([self.weights_of(teacher) for teacher in teachers])
+        weights = torch.stack([self._weights_of(teacher) for teacher in teachers])
         embeddings = F.embedding(torch.tensor(teachers, device=self.device), network.embeddings)
 
         def errors(points: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class Dro(Fusion[DroConfig]):
         value = self.update(loss, self.steps_done)
         with torch.no_grad():
             centre = self.selector.probabilities.to(weights) @ network.embeddings
-            self.set_weights(network.to_weights(centre))
+            self._set_weights(network.to_weights(centre))
         # A reward tunes the encoder on many tasks, so it is dear. A short run still gets a few.
         if (self.steps_done + 1) % min(config.reward_every, -(-config.steps // 4)) == 0:
             self.reward(chosen)

@@ -67,7 +67,7 @@ class Fusion(PoolMethod[C]):
         state = self.encoder.backbone.state_dict()
         self._targets = {key: tensor for key, tensor in state.items() if tensor.is_floating_point()}
 
-    def weights_of(self, teacher: int) -> Tensor:
+    def _weights_of(self, teacher: int) -> Tensor:
         """A teacher's weights as one vector, as they would be under the encoder's normalisation."""
         model = self.pool.load(teacher, self.device)
         state = model.model.state_dict()
@@ -79,7 +79,7 @@ class Fusion(PoolMethod[C]):
         return torch.cat([state[key].flatten() for key in self._targets])
 
     @torch.no_grad()
-    def set_weights(self, weights: Tensor) -> None:
+    def _set_weights(self, weights: Tensor) -> None:
         parts = weights.split([own.numel() for own in self._targets.values()])
         for (key, own), part in zip(self._targets.items(), parts, strict=True):
             own.copy_((part.clamp_min(0) if key.endswith("running_var") else part).view(own.shape))
@@ -119,8 +119,8 @@ class Average(Fusion[FusionConfig]):
     def train_step(self) -> dict[str, float]:
         total, shares = torch.zeros((), device=self.device), self.selector.probabilities.tolist()
         for teacher in self.eligible():
-            total = total + shares[teacher] * self.weights_of(teacher)
-        self.set_weights(total)
+            total = total + shares[teacher] * self._weights_of(teacher)
+        self._set_weights(total)
         return {}
 
     def parts(self) -> Mapping[str, Stateful]:

@@ -45,7 +45,7 @@ class DistillationConfig(Config):
         choose: Whether large teachers are cut at a chosen layer and size, teachers are weighted,
             and shapes join the recovered images. Otherwise all run whole, and count the same.
         large_macs: A teacher is large if one image costs it more multiply-adds than this. Large
-            teachers are not inverted.
+            teachers are inverted only if recovered images are asked for and none is small.
         labelling_macs: The multiply-adds that labelling may cost over the whole run.
     """
 

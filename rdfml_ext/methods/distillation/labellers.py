@@ -12,7 +12,8 @@ from rdfml_ext.data import ImageSet
 from rdfml_ext.evaluation.search import Search
 from rdfml_ext.methods.distillation.config import DistillationConfig
 from rdfml_ext.pool import ModelPool
-from rdfml_ext.pool.cuts import Cut, default_cut, patch_size, whole_macs
+from rdfml_ext.pool.cut_points import default_cut, patch_size, whole_macs
+from rdfml_ext.pool.cuts import Cut
 
 
 class _Taste(NamedTuple):
@@ -40,7 +41,8 @@ class Panel:
     """Sorts a pool's teachers into small and large, and chooses the labellers among them.
 
     Attributes:
-        small: The teachers that are cheap enough to run whole, and have a head to be inverted by.
+        with_heads: The teachers that give logits, and so can be inverted.
+        small: Those of them that are cheap enough to run whole.
         labellers: By index in the pool, once they are chosen.
     """
 
@@ -53,12 +55,9 @@ class Panel:
     ) -> None:
         self.pool, self.eligible, self.config, self.device = pool, eligible, config, device
         self._macs: dict[tuple[int, int], int] = {}
-        self.small = [
-            index
-            for index in eligible
-            if pool[index].facts.num_classes > 1
-            and (not config.choose or self._whole_macs(index) <= config.large_macs)
-        ]
+        self.with_heads = [index for index in eligible if pool[index].facts.num_classes > 1]
+        limit = config.large_macs if config.choose else math.inf
+        self.small = [index for index in self.with_heads if self._whole_macs(index) <= limit]
         self.labellers: dict[int, Labeller] = {}
 
     def _whole_macs(self, index: int) -> int:
@@ -124,16 +123,14 @@ class Panel:
 
     def _by_size(self, size: int, budget: float) -> dict[int, Labeller]:
         """A network sees the images at twice their size, and a transformer at about 100 pixels."""
-        found, cuts = {}, dict[tuple[int, int], Cut | None]()
-        for index in self.eligible:
-            teacher = self.pool[index]
-            if index not in self.small and teacher.family not in cuts:
+        found, large = {}, 0
+        for index in sorted(self.eligible, key=lambda index: -self.pool[index].facts.nbytes):
+            cut, weight = None, self.pool[index].facts.nbytes ** _SIZE_POWER
+            if index not in self.small and (large := large + 1) <= self.config.labellers:
                 model = self.pool.load(index, self.device)
-                has_patches = patch_size(model) > 4
-                cuts[teacher.family] = default_cut(model, max(2 * size, 100 * has_patches), budget)
-            if index in self.small or cuts[teacher.family]:
-                weight = teacher.facts.nbytes**_SIZE_POWER
-                found[index] = self._labeller(index, weight, cuts.get(teacher.family))
+                cut = default_cut(model, max(2 * size, 100 * (patch_size(model) > 4)), budget)
+            if cut or index in self.small:
+                found[index] = self._labeller(index, weight, cut)
         return found
 
     def images_per_round(self, labellers: Sequence[int], size: int) -> int:

@@ -28,6 +28,7 @@ from rdfml_ext.methods.selection import Selector
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.pool.cuts import CutTeacher
+from rdfml_ext.pool.pool import require_logits
 from rdfml_ext.training import Updater
 from rdfml_ext.training.method import Stateful
 
@@ -97,12 +98,10 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         self.memory = self.images.recovered.memory
         self.space = FeatureSpace(self.encoder.dim, config.whitening, self.device)
         self.lessons = Lessons(config.rounds, self.device)
-        if self.images.needs_recovery and not self.panel.small:
-            raise InputError(
-                "recovering images needs a teacher with a classification head that costs at most "
-                "large_macs, and the pool has none"
-            )
-        tasks = max(config.min_tasks, len(self.panel.small)) * self.images.needs_recovery
+        self._inverted = set(self.panel.small or self.panel.with_heads)
+        if self.images.needs_recovery and not self._inverted:
+            require_logits(self._eligible_teachers(), "recovering images")
+        tasks = max(config.min_tasks, len(self._inverted)) * self.images.needs_recovery
         self._recovery_steps = -(-tasks // config.tasks_per_step)
 
     @property
@@ -122,10 +121,10 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         return self._train_student(step)
 
     def _recover_images(self) -> dict[str, float]:
-        rng, small = self.rng("select", per_rank=False), set(self.panel.small)
+        rng, wanted = self.rng("select", per_rank=False), self._inverted
         teachers: list[int] = []
         while (missing := self.config.tasks_per_step - len(teachers)) > 0:
-            teachers += [index for index in self.selector.select(missing, rng) if index in small]
+            teachers += [index for index in self.selector.select(missing, rng) if index in wanted]
         self.memory.add(self.recover(self.config.recovery, teachers))
         return {"tasks_recovered": self.memory.added}
 

@@ -13,7 +13,8 @@ import torch
 from rdfml_ext._support.devices import Device
 from rdfml_ext.evaluation.search import Accuracies, Search, centred
 from rdfml_ext.pool import ModelPool
-from rdfml_ext.pool.cuts import Cut, default_cut
+from rdfml_ext.pool.cut_points import default_cut
+from rdfml_ext.pool.cuts import Cut
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # A member this many points behind the best weighs 1/e as much.

@@ -1,4 +1,4 @@
-"""Choosing, tracing and storing a frozen encoder."""
+"""The one step of frozen features: choosing."""
 
 import math
 import warnings
@@ -20,22 +20,19 @@ from rdfml_ext.evaluation.calibration import calibration_from
 from rdfml_ext.evaluation.search import Search
 from rdfml_ext.learners import ProtoNet
 from rdfml_ext.learners.registry import describe_learner
+from rdfml_ext.methods.frozen.assembly import SPEC, assemble
 from rdfml_ext.methods.frozen.combination import (
     Combination,
     Part,
     combinations,
     default_combination,
 )
+from rdfml_ext.methods.frozen.table import tabulate
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.selection import Selector
 from rdfml_ext.nn.encoder import FROZEN, Encoder, EncoderSpec, describe_encoder, rebuild_encoder
-from rdfml_ext.nn.frozen_backbone import FrozenBackbone, Member
-from rdfml_ext.nn.program import Program
 from rdfml_ext.pool import ModelPool, Teacher
-from rdfml_ext.pool.cuts import CutTeacher
 from rdfml_ext.training import Config
-
-_SPEC = EncoderSpec(FROZEN, mean=(0.0,), std=(1.0,))
 
 
 @dataclass(frozen=True)
@@ -48,14 +45,14 @@ class FrozenConfig(Config):
         thrift: The points of validation accuracy that doubling the cost must gain.
     """
 
-    encoder: EncoderSpec = field(default_factory=lambda: _SPEC)
+    encoder: EncoderSpec = field(default_factory=lambda: SPEC)
     max_macs: Positive | None = None
     max_members: Annotated[int, Meta(ge=1, le=256)] = 32
     thrift: NonNegative = 0.2
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.steps != 1 or self.encoder != _SPEC:
+        if self.steps != 1 or self.encoder != SPEC:
             raise InputError("frozen features have no steps to set, and choose their own encoder")
 
 
@@ -90,12 +87,12 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        config = self.resolve_config(config)
+        config = self._resolve_config(config)
         config = config if max_macs is None else config.replace(max_macs=max_macs)
         super().__init__(pool, val=val, config=config, select=select, seed=seed, device=device)
 
     def setup(self) -> None:
-        self.encoder = Encoder(_SPEC, nn.Flatten())  # Raw pixels, until the choice is made.
+        self.encoder = Encoder(SPEC, nn.Flatten())  # Raw pixels, until the choice is made.
         self.encoder.learner = describe_learner(ProtoNet())
         self.table: list[dict[str, Any]] = []
         self._scores: dict[str, float] = {}
@@ -116,13 +113,13 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
             "be told from good ones; give labelled images (--data, val=) to have them chosen",
             stacklevel=2,
         )
-        encoder = self._assemble(chosen, max(part.cut.size for part in chosen.parts))
-        return _packed(encoder, self._rows([], chosen), {})
+        encoder = assemble(self.pool, chosen, max(part.cut.size for part in chosen.parts))
+        return _packed(encoder, tabulate(self.pool, [], chosen), {})
 
     def _by_search(self) -> dict[str, Any]:
         assert self.val is not None
         config, budget = self.config, self.config.max_macs or math.inf
-        side = min(largest_side(self.val), max(t.input_size for t in self.eligible_teachers()))
+        side = min(largest_side(self.val), max(t.input_size for t in self._eligible_teachers()))
         search = Search(
             self.pool,
             self.val,
@@ -136,7 +133,9 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         self._check_affordable(search.run(self.eligible()))
         found = list(combinations(search, budget))
         chosen = max(found, key=lambda c: search.value(c.accuracies, c.macs) if c.accuracies else 0)
-        encoder = self._assemble(chosen, min(side, max(part.cut.size for part in chosen.parts)))
+        encoder = assemble(
+            self.pool, chosen, min(side, max(part.cut.size for part in chosen.parts))
+        )
         features = [search.features[part.member] for part in chosen.parts]
         members: Any = encoder.backbone.members
         for member, own in zip(members, features, strict=True):
@@ -145,7 +144,7 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         encoder.calibration = calibration_from(embeddings, search.images, ProtoNet())
         singles = [Combination([Part(c.member, c.cut, 1.0)], c.accuracies) for c in search.tried]
         assert chosen.accuracies is not None
-        rows = self._rows(singles + found, chosen, search.shots)
+        rows = tabulate(self.pool, singles + found, chosen, search.shots)
         return _packed(encoder, rows, {"val_accuracy": chosen.accuracies.few_shot})
 
     def _check_affordable(self, found: Sequence[Any]) -> None:
@@ -155,57 +154,6 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
             )
         if not found:
             raise InputError("no model gives finite features")
-
-    def _assemble(self, combination: Combination, size: int) -> Encoder:
-        members = []
-        for part in combination.parts:
-            teacher, side = self.pool[part.member], part.cut.size
-            network, example = CutTeacher(teacher.load(), [part.cut]), torch.rand(3, 3, side, side)
-            try:
-                program = Program.trace(network, example[:2])
-                with torch.no_grad():
-                    [expected], got = network(example), program(example)
-                if not (got - expected).norm() <= 1e-3 * expected.norm():
-                    raise InputError("its trace gives other features than it does")
-            except (InputError, RuntimeError) as error:
-                raise InputError(f"{teacher.name} cannot be stored: {error}") from error
-            members.append(Member(program, side, got.shape[1]))
-            members[-1].weight.fill_(part.share**0.5)
-        spec = EncoderSpec(FROZEN, input_size=size, mean=_SPEC.mean, std=_SPEC.std)
-        encoder = Encoder(spec, FrozenBackbone(members))
-        encoder.learner = self.encoder.learner
-        return encoder
-
-    def _rows(
-        self, found: list[Combination], chosen: Combination, shots: int = 0
-    ) -> list[dict[str, Any]]:
-        """The chosen one, with its parts, and each other that beats all cheaper ones."""
-        shown, best = [chosen], -1.0
-        for other in sorted(found, key=lambda other: other.macs):
-            if other.accuracies and other.accuracies.mean > best:
-                best = other.accuracies.mean + 1
-                shown += [other] if other != chosen else []
-
-        def row(combination: Combination, mark: str) -> dict[str, Any]:
-            first, *others = combination.parts
-            cells = {
-                "": mark,
-                "model": f"{1 + len(others)} models" if others else self.pool[first.member].name,
-                "layer": "" if others else str(first.cut),
-                "pixels": "" if others else first.cut.size,
-                "million multiply-adds": round(combination.macs / 1e6, 1),
-            }
-            if accuracies := combination.accuracies:
-                cells["1-shot"] = round(accuracies.one_shot, 1)
-                cells[f"{shots}-shot"] = round(accuracies.few_shot, 1)
-            return cells
-
-        rows = []
-        for combination in sorted(shown, key=lambda other: other.macs):
-            rows.append(row(combination, "chosen" if combination is chosen else ""))
-            if combination is chosen and len(chosen.parts) > 1:
-                rows += [row(Combination([part]), f"  {part.share:.0%}") for part in chosen.parts]
-        return rows
 
     def _restore(self, packed: Mapping[str, Any]) -> None:
         self.encoder = rebuild_encoder(packed["layout"], packed["weights"], None).to(self.device)

@@ -56,7 +56,7 @@ class Resistance(Method[ResistanceConfig]):
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        config, self.pool = self.resolve_config(config), None
+        config, self.pool = self._resolve_config(config), None
         if isinstance(train, ModelPool):
             selector = make_selector(select, train, val, screening, device)
             self.pool, self._selection = train, selector.describe()

@@ -46,7 +46,7 @@ class Teapot(PoolMethod[TeapotConfig]):
         return super().preset(name, learner=learner, **options)
 
     def setup(self) -> None:
-        require_logits(self.eligible_teachers(), self.name)
+        require_logits(self._eligible_teachers(), self.name)
         self.encoder = self.new_encoder(self.config.learner)
         self.update = Updater(self.encoder, self.config.optimisation, self.config.steps)
         self.memory, self.plateau = MemoryBank(self.config.memory_tasks), Plateau()

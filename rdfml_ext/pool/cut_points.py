@@ -1,0 +1,135 @@
+"""Finding the input sizes and the layers at which a teacher can be cut, and what each costs."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from rdfml_ext._support.devices import device_of
+from rdfml_ext._support.errors import InputError
+from rdfml_ext.nn.cost import blank_image, counting_macs
+from rdfml_ext.pool.cuts import Cut, resized, run_at_any_size
+from rdfml_ext.pool.frozen import FrozenTeacher
+
+_SIZES = (16, 24, 32, 48, 64, 96, 128, 160, 224, 320, 448)
+# A module with more than this share of a network's cost is also cut between its children.
+_LARGEST_PIECE = 1 / 6
+_MOST_LAYERS = 8
+# Below this side, a map was mostly padding to the layers that made it, and its features are poor.
+_SMALLEST_MAP = 4
+
+
+def patch_size(teacher: FrozenTeacher) -> int:
+    """The side of the patches that a transformer's first layer cuts; otherwise one."""
+    stem = next((m for m in teacher.model.modules() if isinstance(m, nn.Conv2d)), None)
+    return stem.stride[0] if stem is not None and stem.stride == stem.kernel_size else 1
+
+
+def whole_macs(teacher: FrozenTeacher) -> int:
+    with counting_macs() as macs:
+        run_at_any_size(teacher, blank_image(teacher.preprocess.size, device_of(teacher)))
+        return macs()
+
+
+def input_sizes(teacher: FrozenTeacher) -> list[int]:
+    """Sizes worth trying, up to its own. For a transformer they are whole numbers of patches."""
+    own, patch = teacher.preprocess.size, patch_size(teacher)
+    sizes = {patch * max(1, round(size / patch)) for size in _SIZES}
+    return [*sorted(size for size in sizes if 1.15 * size < own), own]
+
+
+def possible_cuts(teacher: FrozenTeacher, size: int, max_macs: float = math.inf) -> list[Cut]:
+    """The deepest affordable cuts at one size, cheapest first. They end where a layer fails."""
+    final = teacher.feature_tap() if teacher.tap[0] is not None else None
+    events = _trace(teacher, size, final)
+    total = max((event.macs for event in events), default=0)
+    calls = Counter((event.layer, event.side) for event in events)
+    large = {"", *(event.layer for event in events if event.own_macs > _LARGEST_PIECE * total)}
+
+    def is_boundary(event: _Event) -> bool:
+        parent = event.layer.rpartition(".")[0]
+        while parent and (parent, "output") not in calls and not _runs(teacher, parent):
+            parent = parent.rpartition(".")[0]
+        exposed = parent in large or (parent, "output") not in calls
+        return exposed and calls[event.layer, event.side] == 1 and len(event.shape) in (3, 4)
+
+    last = next((event for event in events if (event.layer, event.side) == final), None)
+    inner = [] if teacher.named_features else [e for e in events if e.macs and is_boundary(e)]
+    by_cost = {event.macs: event for event in inner if last is None or event.macs <= last.macs}
+    shapes = {macs: event.shape for macs, event in by_cost.items()}
+    by_cost |= {last.macs: last} if last else {}
+    chosen = [event for macs, event in by_cost.items() if macs <= max_macs][-_MOST_LAYERS:]
+
+    def is_sound(event: _Event) -> bool:
+        shape = shapes.get(event.macs, event.shape)
+        if event is last and (size == teacher.preprocess.size or teacher.named_features):
+            return True
+        return sorted(shape[1:])[1] >= _SMALLEST_MAP if len(shape) == 4 else event is last
+
+    return [
+        Cut(size, event.layer, event.side, pooling, event.macs, is_sound(event))
+        for event in chosen
+        for pooling in (("first", "mean") if len(event.shape) == 3 else ("mean",))
+    ]
+
+
+def _runs(teacher: FrozenTeacher, layer: str) -> bool:
+    return not isinstance(teacher.model.get_submodule(layer), nn.ModuleList | nn.ModuleDict)
+
+
+class _Event(NamedTuple):
+    layer: str
+    side: str
+    shape: tuple[int, ...]
+    macs: int  # of the whole pass so far
+    own_macs: int
+
+
+def _trace(teacher: FrozenTeacher, size: int, final: tuple[str, str] | None) -> list[_Event]:
+    events: list[_Event] = []
+    entered: dict[str, int] = {}
+
+    def enter(name: str, _: nn.Module, inputs: Any) -> None:
+        entered[name] = macs()
+        if final == (name, "input"):
+            events.append(_Event(name, "input", inputs[0].shape, macs(), 0))
+
+    def leave(name: str, _: nn.Module, inputs: Any, output: Any) -> None:
+        with suppress(InputError):  # It gives no tensor.
+            shape = teacher.tensor_of(name, output).shape
+            if shape[:1] == (1,):
+                events.append(_Event(name, "output", shape, macs(), macs() - entered[name]))
+
+    try:
+        with ExitStack() as hooks:
+            teacher = resized(teacher, size)
+            for name, layer in teacher.model.named_modules():
+                hooks.enter_context(layer.register_forward_pre_hook(functools.partial(enter, name)))
+                hooks.enter_context(layer.register_forward_hook(functools.partial(leave, name)))
+            with counting_macs() as macs:
+                run_at_any_size(teacher, blank_image(size, device_of(teacher)))
+    except Exception:  # A model may refuse another size in any way, often only at its head.
+        if size == teacher.preprocess.size:
+            raise
+    return events
+
+
+def default_cut(teacher: FrozenTeacher, max_size: int, max_macs: float) -> Cut | None:
+    """The choice without validation images: the largest size whose deepest sound cut is affordable.
+
+    Failing that, it is the deepest affordable cut at the smallest size that has one.
+    """
+    sizes = input_sizes(teacher)
+    for size in reversed([size for size in sizes if size <= max_size]):
+        deepest = _deepest(cut for cut in possible_cuts(teacher, size) if cut.sound)
+        if deepest is not None and deepest.macs <= max_macs:
+            return deepest
+    return next(filter(None, (_deepest(possible_cuts(teacher, s, max_macs)) for s in sizes)), None)
+
+
+def _deepest(cuts: Iterable[Cut]) -> Cut | None:
+    return max(cuts, key=lambda cut: cut.macs, default=None)
