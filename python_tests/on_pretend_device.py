@@ -29,6 +29,11 @@ def trains_and_resumes(name, pool_folder, out):
             again.step()
             encoder = first.encoder
         found = encoder(images.to(device)).cpu()
+        if name == "teapot":  # A student that is on the device must not split the encoder.
+            student = rx.nn.Conv4(8, input_size=16).to(device)
+            assert all(
+                t.is_cpu for t in rx.load_encoder(out, student=student).state_dict().values()
+            )
     torch.testing.assert_close(found, rx.load_encoder(out)(images), rtol=1e-3, atol=1e-3)
 
 

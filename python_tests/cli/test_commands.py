@@ -290,3 +290,17 @@ def test_torchrun_takes_the_same_command(rdfml, run, folders):
         [*torchrun, "-m", "rdfml_ext", *arguments], capture_output=True, text=True, check=True
     )
     assert result.stdout == rdfml(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("flags", "calls"), [(["--device", "cpu"], ["gloo"]), ([], [1, "cpu:gloo,cuda:nccl"])]
+)
+def test_under_torchrun_only_a_run_on_gpus_claims_one(flags, calls, monkeypatch):
+    made = []
+    monkeypatch.setenv("WORLD_SIZE", "2"), monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.set_device", made.append)
+    monkeypatch.setattr("torch.distributed.init_process_group", made.append)
+    monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
+    assert main(["audit", *flags, "--help"]) == 0
+    assert made == calls

@@ -55,9 +55,8 @@ def assert_same_logits(teacher, model):
         ),
         lambda m: [m.state_dict(), torch.optim.Adam(m.parameters()).state_dict(), 7],
         lambda m: torch.optim.swa_utils.AveragedModel(m).state_dict(),
-        lambda m: {"student": m.state_dict(), "teacher": rx.nn.Conv4(8, 3).state_dict()},
     ],
-    ids=["nested", "beside a loss", "stray buffers", "list", "averaged", "beside another model"],
+    ids=["nested", "beside a loss", "stray buffers", "list", "averaged"],
 )
 def test_weights_are_found_by_matching_the_architecture(save, model, load):
     assert_same_logits(load(save(model)), model)
@@ -82,6 +81,12 @@ def test_of_two_sets_of_weights_the_usual_one_is_taken_and_the_other_named(model
 def test_a_surplus_layer_is_named(key, model, load):
     with pytest.raises(rx.InputError, match=key):
         load({"state": under("net.", model) | {f"net.{key}": torch.ones(4, 4)}})
+
+
+def test_layers_outside_the_model_are_named_in_a_warning(model, load):
+    with pytest.warns(UserWarning, match=r"left out the layers beside them, such as 'teacher\."):
+        teacher = load({"teacher": rx.nn.Conv4(8, 3).state_dict(), "student": model.state_dict()})
+    assert_same_logits(teacher, model)
 
 
 def test_a_missing_layer_is_named(model, load):

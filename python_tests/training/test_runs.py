@@ -8,6 +8,7 @@ import torch
 from toys import KINDS, same_weights, tiny
 
 import rdfml_ext as rx
+from rdfml_ext._support import ranks
 from rdfml_ext._support.storage import load_state, save_state
 from rdfml_ext.training import Run
 from rdfml_ext.training.muon import orthogonalise
@@ -152,3 +153,15 @@ def test_muon_evens_out_singular_values(shape):
         orthogonalise(torch.randn(shape) * torch.logspace(0, -1, shape[1]))
     )
     assert 0.6 < values.min() <= values.max() < 1.25
+
+
+def test_the_vote_to_stop_is_on_the_gpu_where_the_group_has_no_cpu_backend(monkeypatch):
+    devices = []
+    monkeypatch.setattr(ranks, "world_size", lambda: 2)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)
+    monkeypatch.setattr(ranks.dist, "all_reduce", lambda votes: devices.append(votes.device.type))
+    for backends in "cuda:nccl", "cpu:gloo,cuda:nccl":
+        monkeypatch.setattr(ranks.dist, "get_backend_config", lambda found=backends: found)
+        ranks.any_rank(False)
+    assert devices == ["meta", "cpu"]

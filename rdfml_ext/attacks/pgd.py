@@ -76,6 +76,8 @@ class PGD(Attack):
                 else start.detach().to(ball.clean, copy=True)
             )
             labels = labels if target is None else as_classes(target, images)
+            if isinstance(labels, Tensor) and labels.is_inference():  # Autograd cannot save it.
+                labels = labels.clone()
             size = self._step_size(ball)
             for _ in range(self.steps):
                 seen = ball.rounded(point).detach().requires_grad_()

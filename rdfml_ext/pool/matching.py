@@ -73,11 +73,23 @@ def locate_weights(
             "to use those, save them in a file of their own",
             stacklevel=2,
         )
-    return {
-        key.removeprefix(prefix): tensor
-        for key, tensor in given.items()
-        if key.startswith(prefix) and not key.startswith(tuple(o for o in others if o > prefix))
+    rivals = tuple(other for other in others if not prefix.startswith(other))
+    given = {key: tensor for key, tensor in given.items() if not key.startswith(rivals)}
+    own = {
+        key.removeprefix(prefix): tensor for key, tensor in given.items() if key.startswith(prefix)
     }
+    beside = [
+        key
+        for key in given
+        if not key.startswith(prefix) and key.endswith("weight") and given[key].dim() > 1
+    ]
+    if beside and not others:
+        warnings.warn(
+            f"{where}: took the weights under {prefix.rstrip('.')!r}, and left out the layers "
+            f"beside them, such as {beside[0]!r}",
+            stacklevel=2,
+        )
+    return own
 
 
 def match_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

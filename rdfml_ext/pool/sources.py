@@ -54,7 +54,8 @@ def source_of(name: str) -> tuple[TeacherSource, str]:
     if ":" not in name:
         return _Backbones(), name
     source, _, model = name.partition(":")
-    check_choice("model library", source, list(TEACHER_SOURCES))
+    if source not in TEACHER_SOURCES:
+        check_choice("model library", source, list(TEACHER_SOURCES))
     return TEACHER_SOURCES[source](), model
 
 
