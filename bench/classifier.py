@@ -41,7 +41,7 @@ def measure(run: Path, test: rx.ImageSet) -> dict[str, object]:
     stand_in = rx.nn.Encoder(rx.EncoderSpec("custom", input_size=1, mean=0.0, std=1.0), lookup)
     stand_in.learner, stand_in.calibration = encoder.learner, encoder.calibration
     classifier, rng = rx.FewShotClassifier(stand_in), torch.Generator().manual_seed(0)
-    row: dict[str, object] = {"run": run}
+    row: dict[str, object] = {"run": str(run)}
     for shots in 1, 5:
         tasks, found = sample_episodes(test.members, EPISODES, 5, shots, 15, rng), []
         for support, query in zip(tasks.support, tasks.query, strict=True):

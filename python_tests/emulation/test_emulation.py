@@ -104,6 +104,6 @@ def test_a_planted_bug_is_caught(file, right, wrong, symptom, objects, tmp_path)
     source = csrc / "cuda" / file
     source.write_text(source.read_text().replace(right, wrong))
     compile_kernel(csrc, "pgd", folder)
-    result = run_parity_tests(folder, "test_pgd and test_parity")
+    result = run_parity_tests(folder, "test_pgd and test_parity and float32")
     assert result.returncode != 0
     assert symptom in result.stdout + result.stderr
