@@ -34,8 +34,8 @@ target_include_directories(stable_torch SYSTEM INTERFACE "${torch_root}/include"
 target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(stable_torch INTERFACE "${torch_lib}_cpu${CMAKE_SHARED_LIBRARY_SUFFIX}")
 
-set(ops bn_stats block proto pgd)
-set(cpu_only_ops leaky_norm thin_conv winograd)
+set(ops bn_stats norm_act proto pgd)
+set(cpu_only_ops conv thin_conv winograd)
 function(op_sources result folder suffix)
   list(TRANSFORM ARGN REPLACE "(.+)" "csrc/${folder}/\\1.${suffix}" OUTPUT_VARIABLE files)
   set(${result} ${files} PARENT_SCOPE)
@@ -44,7 +44,7 @@ endfunction()
 add_library(rdfml_isa SHARED csrc/cpu/isa.cpp)
 
 op_sources(bindings binding cpp tensors schemas ${ops} ${cpu_only_ops})
-op_sources(kernels cpu cpp ${ops} ${cpu_only_ops})
+op_sources(kernels cpu cpp ${ops} ${cpu_only_ops} wide_winograd)
 add_library(rdfml_cpu SHARED ${bindings} csrc/cpu/runtime.cpp)
 target_link_libraries(rdfml_cpu PRIVATE stable_torch rdfml_isa)
 
@@ -53,6 +53,7 @@ target_link_libraries(rdfml_cpu PRIVATE stable_torch rdfml_isa)
 set(isas baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND isas avx2 avx512 avx512_bf16)
+  set(baseline_flags -msse4.2)  # Without comparisons of 64-bit lanes, GCC 12 crashes.
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(avx512_bf16_flags ${avx512_flags} -mavx512bf16)

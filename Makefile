@@ -1,5 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
+# Tests start many processes, each of which would otherwise compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 NATIVE_SOURCES := $(shell find csrc -type f)
 

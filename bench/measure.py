@@ -64,6 +64,15 @@ def race(
     }
 
 
+def speed_row(name: str, times: Mapping[str, Mapping[str, float]]) -> dict[str, str]:
+    """Our milliseconds, and each other contender's time over ours."""
+    ours = times["ours"]["median"]
+    others = {
+        f"over {who}": f"{t['median'] / ours:.2f}" for who, t in times.items() if who != "ours"
+    }
+    return {"work": name, "ours, ms": f"{ours:.0f}", **others}
+
+
 def peak_megabytes(work: Work, device: torch.device) -> float:
     """The most that torch's allocator holds during one call, beyond what it held before."""
     if device.type == "cuda":

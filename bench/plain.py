@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,49 @@ class Generator(nn.Module):
         return self.body(maps.contiguous(memory_format=torch.channels_last))
 
 
+class _Moments(torch.autograd.Function):
+    """Torch's own fused kernels each way, which is several times faster than `mean` and `var`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, var = torch.batch_norm_update_stats(x, None, None, 0.0)
+        ctx.save_for_backward(x, mean)
+        return mean, var
+
+    @staticmethod
+    def backward(ctx: Any, by_mean: Tensor, by_var: Tensor) -> Tensor:
+        x, mean = ctx.saved_tensors
+        count = x.numel() // len(mean)
+        slope = 2 * by_var / count
+        offset = by_mean / count - slope * mean
+        return torch.addcmul(offset[:, None, None].to(x.dtype), x, slope[:, None, None].to(x.dtype))
+
+
+def hooked_loss(model: nn.Module, labels: Tensor) -> Callable[[Tensor], Tensor]:
+    """Cross-entropy plus the BN-statistic loss. It puts its hooks on `model`."""
+    terms = []
+
+    def hook(layer: nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
+        x = inputs[0].float()
+        if torch.compiler.is_compiling():
+            mean = x.mean((0, 2, 3))
+            var = (x - mean[:, None, None]).square().mean((0, 2, 3))
+        else:
+            mean, var = _Moments.apply(x)
+        terms.append((mean - layer.running_mean).norm() + (var - layer.running_var).norm())
+
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.register_forward_pre_hook(hook)
+
+    def loss(images: Tensor) -> Tensor:
+        total = F.cross_entropy(model(images), labels) + torch.stack(terms).sum()
+        terms.clear()
+        return total
+
+    return loss
+
+
 def inversion_step(
     painter: nn.Module, device: torch.device, wrap: Callable = lambda f: f
 ) -> Callable[[], None]:
@@ -104,13 +148,17 @@ def inversion_step(
     return step
 
 
+def pgd_step(adv: Tensor, clean: Tensor, grad: Tensor, *, step_size: float, eps: float) -> Tensor:
+    return adv.add(grad.sign(), alpha=step_size).clamp_(clean - eps, clean + eps).clamp_(0, 1)
+
+
 def pgd(
     model: Callable[[Tensor], Tensor], clean: Tensor, labels: Tensor, eps: float, steps: int = 20
 ) -> Tensor:
     adv = (clean + torch.empty_like(clean).uniform_(-eps, eps)).clamp(0, 1)
     for _ in range(steps):
         grad = torch.autograd.grad(F.cross_entropy(model(adv.requires_grad_()), labels), adv)[0]
-        adv = (adv.detach() + eps / 4 * grad.sign()).clamp(clean - eps, clean + eps).clamp(0, 1)
+        adv = pgd_step(adv.detach(), clean, grad, step_size=eps / 4, eps=eps)
     return model(adv).argmax(1) != labels
 
 

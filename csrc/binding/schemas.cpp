@@ -7,11 +7,17 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
       "bn_stat_loss(Tensor x, Tensor running_mean, Tensor running_var, bool squared=False) -> "
       "(Tensor, Tensor, Tensor)");
   m.def("moments_backward(Tensor x, Tensor stats, Tensor grad_stats, Tensor? factor) -> Tensor");
-  m.def("block(Tensor x, Tensor affine, bool with_stats) -> (Tensor, Tensor, Tensor)");
-  m.def("block_reduce(Tensor grad_y, Tensor winner, Tensor x, Tensor centre) -> Tensor");
   m.def(
-      "block_backward(Tensor grad_y, Tensor winner, Tensor affine, Tensor x, Tensor? stats, "
-      "Tensor? grad_stats) -> Tensor");
+      "norm_act(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor(a!)? "
+      "running_mean, "
+      "Tensor(b!)? running_var, bool training, float momentum, float eps, float slope, float cap, "
+      "int window, int padding, bool with_codes, bool with_stats) -> (Tensor, Tensor, Tensor, "
+      "Tensor)");
+  m.def(
+      "norm_act_backward(Tensor grad_y, Tensor? codes, Tensor table, Tensor? x, Tensor? stats, "
+      "Tensor? grad_stats, int height, int width, bool training, float slope, float cap, int "
+      "window, "
+      "int padding, bool for_x, bool for_residual, bool for_affine) -> (Tensor, Tensor, Tensor)");
   m.def(
       "proto(Tensor support, Tensor labels, Tensor query, int n_way, int metric, "
       "bool check_labels, Tensor? mask=None) -> (Tensor, Tensor, Tensor)");
@@ -28,9 +34,10 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
       "pgd_step_into(Tensor(a!) out, Tensor adv, Tensor clean, Tensor grad, float step_size, "
       "float eps, bool l2, float low, float high, Tensor? step_sizes=None, Tensor? radii=None, "
       "Tensor? lows=None, Tensor? highs=None) -> ()");
-  m.def("leaky_norm(Tensor x, Tensor table, float leak) -> Tensor");
   m.def(
-      "leaky_norm_backward(Tensor grad_y, Tensor x, Tensor table, float leak) -> (Tensor, Tensor)");
+      "conv(Tensor x, Tensor weight, Tensor? bias, int stride, int top, int left, int height, "
+      "int width, bool transposed, int algorithm) -> Tensor");
+  m.def("wide_winograd_weight_grad(Tensor x, Tensor grad_y) -> Tensor");
   m.def("thin_conv(Tensor x, Tensor weight) -> Tensor");
   m.def("winograd(Tensor x, Tensor weight, Tensor? bias, int resample) -> Tensor");
   m.def("winograd_weight_grad(Tensor x, Tensor grad_y, int resample) -> Tensor");

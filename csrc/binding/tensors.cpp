@@ -20,6 +20,10 @@ void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
+Sizes nchw(const ImageShape& shape) {
+  return {shape.batch, shape.channels, shape.height, shape.width};
+}
+
 int32_t device_type_of(const Tensor& tensor) {
   int32_t type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
@@ -136,6 +140,10 @@ Tensor Call::empty(const Sizes& sizes, ScalarType type) const {
   return empty(sizes, type, contiguous_strides(sizes));
 }
 
+Tensor Call::empty_image(const ImageShape& shape, ScalarType type) const {
+  return empty(nchw(shape), type, channels_last_strides(nchw(shape)));
+}
+
 void Call::require_device(const Tensor& tensor) const {
   require(device_type_of(tensor) == device_type_ && tensor.get_device_index() == device_index_,
           "all tensors must be on one device");
@@ -158,6 +166,10 @@ const void* Call::read(const Tensor& tensor, const Sizes& sizes, ScalarType type
 
 const void* Call::read(const Tensor& tensor, const Sizes& sizes, ScalarType type) {
   return read(tensor, sizes, type, contiguous_strides(sizes));
+}
+
+const void* Call::read_image(const Tensor& tensor, const ImageShape& shape, ScalarType type) {
+  return read(tensor, nchw(shape), type, channels_last_strides(nchw(shape)));
 }
 
 const double* Call::read_stats(const Tensor& tensor, int64_t channels) {

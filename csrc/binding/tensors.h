@@ -15,7 +15,7 @@
 #include <tuple>
 #include <vector>
 
-#include "common/block.h"
+#include "common/image.h"
 
 #ifdef USE_CUDA
 #define RDFML_IMPLEMENT(library) STABLE_TORCH_LIBRARY_IMPL(rdfml, CUDA, library)
@@ -45,6 +45,12 @@ bool has_strides(const Tensor& tensor, const Sizes& strides);
 Sizes dense_strides(const Tensor& tensor);
 ImageShape image_shape(const Tensor& tensor);
 
+// An empty tensor stands for an output that was not asked for.
+template <class T = void>
+T* data_or_null(const Tensor& tensor) {
+  return tensor.numel() > 0 ? static_cast<T*>(tensor.data_ptr()) : nullptr;
+}
+
 // One call of an op: its device, stream, outputs and temporaries.
 class Call final : public Context {
  public:
@@ -52,12 +58,14 @@ class Call final : public Context {
 
   Tensor empty(const Sizes& sizes, ScalarType type, const Sizes& strides) const;
   Tensor empty(const Sizes& sizes, ScalarType type) const;
+  Tensor empty_image(const ImageShape& shape, ScalarType type) const;  // channels-last
 
   // The data of an input with these strides, copied only if it has others.
   const void* read(const Tensor& tensor, const Sizes& strides);
   // The same, after checking the input's shape and type.
   const void* read(const Tensor& tensor, const Sizes& sizes, ScalarType type, const Sizes& strides);
   const void* read(const Tensor& tensor, const Sizes& sizes, ScalarType type);
+  const void* read_image(const Tensor& tensor, const ImageShape& shape, ScalarType type);
   const double* read_stats(const Tensor& tensor, int64_t channels);
   void require_device(const Tensor& tensor) const;
 

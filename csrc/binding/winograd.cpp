@@ -19,10 +19,6 @@ WinogradShape shape_of(const Tensor& x, int64_t outputs, int64_t mode) {
   return {dtype, resample, in, {in.batch, side(in.height), side(in.width), outputs}};
 }
 
-Sizes nchw(const ImageShape& shape) {
-  return {shape.batch, shape.channels, shape.height, shape.width};
-}
-
 Tensor winograd(const Tensor& x, const Tensor& weight, std::optional<Tensor> bias,
                 int64_t resample) {
   Call call(x);
@@ -31,8 +27,8 @@ Tensor winograd(const Tensor& x, const Tensor& weight, std::optional<Tensor> bia
   const auto floats = [&](const Tensor& tensor, const Sizes& sizes) {
     return static_cast<const float*>(call.read(tensor, sizes, ScalarType::Float));
   };
-  Tensor y = call.empty(nchw(shape.out), x.scalar_type(), channels_last_strides(nchw(shape.out)));
-  launch(WinogradConv{shape, call.read(x, channels_last_strides(sizes_of(x))),
+  Tensor y = call.empty_image(shape.out, x.scalar_type());
+  launch(WinogradConv{shape, call.read_image(x, shape.in, x.scalar_type()),
                       floats(weight, {3, 3, shape.in.channels, shape.out.channels}),
                       bias ? floats(*bias, {shape.out.channels}) : nullptr, y.data_ptr()},
          call);
@@ -42,10 +38,9 @@ Tensor winograd(const Tensor& x, const Tensor& weight, std::optional<Tensor> bia
 Tensor winograd_weight_grad(const Tensor& x, const Tensor& grad_y, int64_t resample) {
   Call call(x);
   const WinogradShape shape = shape_of(x, image_shape(grad_y).channels, resample);
-  const Sizes sizes = nchw(shape.out);
   Tensor grad = call.empty({3, 3, shape.in.channels, shape.out.channels}, ScalarType::Float);
-  launch(WinogradWeightGrad{shape, call.read(x, channels_last_strides(sizes_of(x))),
-                            call.read(grad_y, sizes, x.scalar_type(), channels_last_strides(sizes)),
+  launch(WinogradWeightGrad{shape, call.read_image(x, shape.in, x.scalar_type()),
+                            call.read_image(grad_y, shape.out, x.scalar_type()),
                             static_cast<float*>(grad.data_ptr())},
          call);
   return grad;

@@ -1,7 +1,7 @@
 // A 3x3 convolution (stride 1, padding 1) from many channels to at most three, channels-last.
 #pragma once
 
-#include "common/block.h"
+#include "common/image.h"
 
 namespace rdfml {
 

@@ -1,7 +1,7 @@
 // A 3x3 convolution (stride 1, padding 1) by Winograd's minimal filtering, channels-last.
 #pragma once
 
-#include "common/block.h"
+#include "common/image.h"
 
 namespace rdfml {
 

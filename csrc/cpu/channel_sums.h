@@ -1,4 +1,4 @@
-// The per-channel bookkeeping that the BN statistics and the fused block share.
+// The per-channel bookkeeping that the BN statistics and the fused BatchNorm share.
 #pragma once
 
 #include "common/bn_stats.h"

@@ -4,9 +4,9 @@
 
 #include <vector>
 
-#include "common/block.h"
 #include "common/bn_stats.h"
-#include "common/leaky_norm.h"
+#include "common/conv.h"
+#include "common/norm_act.h"
 #include "common/pgd.h"
 #include "common/proto.h"
 #include "common/thin_conv.h"
@@ -19,6 +19,10 @@ void parallel_ranges(int64_t tasks, int64_t grain, RangeFunction function, const
   if (tasks <= grain) return function(closure, 0, tasks);
   torch::stable::parallel_for(0, tasks, grain,
                               [=](int64_t begin, int64_t end) { function(closure, begin, end); });
+}
+
+int64_t thread_count() {
+  return torch::stable::get_num_threads();
 }
 
 float* thread_workspace(int64_t count) {
@@ -49,14 +53,16 @@ void launch(const Args& args, Context& context) {
 template void launch(const Moments&, Context&);
 template void launch(const StatGap&, Context&);
 template void launch(const MomentsBackward&, Context&);
-template void launch(const BlockForward&, Context&);
-template void launch(const BlockReduce&, Context&);
-template void launch(const BlockBackward&, Context&);
+template void launch(const NormAct&, Context&);
+template void launch(const NormActBackward&, Context&);
 template void launch(const ProtoForward&, Context&);
 template void launch(const ProtoBackward&, Context&);
 template void launch(const PgdStep&, Context&);
-template void launch(const LeakyNorm&, Context&);
-template void launch(const LeakyNormBackward&, Context&);
+template void launch(const DirectConv&, Context&);
+template void launch(const DepthwiseConv&, Context&);
+template void launch(const StemGradient&, Context&);
+template void launch(const WideWinograd&, Context&);
+template void launch(const WideWinogradWeightGrad&, Context&);
 template void launch(const ThinConv&, Context&);
 template void launch(const WinogradConv&, Context&);
 template void launch(const WinogradWeightGrad&, Context&);

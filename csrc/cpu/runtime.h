@@ -33,6 +33,8 @@ void parallel_for(int64_t tasks, int64_t cost, const F& body) {
   parallel_ranges(tasks, ceil_div(kElementsPerThread, greater(cost, 1)), range, &body);
 }
 
+int64_t thread_count();
+
 // Room for `count` floats that this thread keeps from call to call, so that it is still in cache.
 float* thread_workspace(int64_t count);
 
@@ -47,6 +49,7 @@ struct Partition {
         parts(ceil_div(size, step)) {}
   RDFML_INLINE int64_t begin(int64_t part) const { return part * step; }
   RDFML_INLINE int64_t end(int64_t part) const { return lesser(size, (part + 1) * step); }
+  RDFML_INLINE int64_t length(int64_t part) const { return end(part) - begin(part); }
 };
 
 }  // namespace rdfml

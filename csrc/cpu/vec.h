@@ -152,6 +152,13 @@ RDFML_INLINE Ints<T> load_small(const uint8_t* p, int64_t n) {
 
 template <class T>
 RDFML_INLINE void store_small(uint8_t* p, Ints<T> v, int64_t n) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (kLanes<T> == 8) {
+    const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v),
+                                          _mm256_extracti128_si256((__m256i)v, 1));
+    return store_bytes(p, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)), n);
+  }
+#endif
   store_bytes(p, __builtin_convertvector(v, Simd<uint8_t, kLanes<T>>), n);
 }
 

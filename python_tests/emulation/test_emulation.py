@@ -22,7 +22,7 @@ pytestmark = [
 ]
 ROOT, SHIM = Path(__file__).parents[2], Path(__file__).with_name("shim")
 TORCH = Path(torch.__file__).parent
-OPS = ["bn_stats", "block", "proto", "pgd"]
+OPS = ["bn_stats", "norm_act", "proto", "pgd"]
 SANITISE = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all"]
 
 

@@ -15,7 +15,7 @@ PACKED = re.compile(r"_kernelI(fLi4E|dLi2E|N3c10\w+ELi8E)")
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("op", ["bn_stats", "block", "proto", "pgd"])
+@pytest.mark.parametrize("op", ["bn_stats", "norm_act", "proto", "pgd"])
 def test_kernels_do_not_spill_and_load_16_bytes_at_once(op, tmp_path):
     includes = [f"-I{CSRC}", f"-I{Path(torch.__file__).parent / 'include'}"]
     command = [

@@ -95,7 +95,7 @@ def test_an_exception_leaves_no_hook_and_no_graph():
     gc.collect()
     assert alive() is None
     assert snapshot(model) == before
-    assert not any(block._stats_hooks for block in model[1].features)
+    assert not any(block.bn._forward_pre_hooks for block in model[1].features)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from torch import nn
 
 import rdfml_ext as rx
 from rdfml_ext.nn.augment import Jitter, fade_colours, mix_images
-from rdfml_ext.nn.block import fuse_blocks
 from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.nn.generator import ConditionalGenerator, UpsampleConv
 
@@ -26,17 +25,6 @@ def test_training_with_and_without_the_kernels_ends_alike(native, device):
                 F.cross_entropy(model(x), y).backward()
                 optimizer.step()
     torch.testing.assert_close(*(model.state_dict() for model in models.values()))
-
-
-@pytest.mark.parametrize(
-    ("pool", "fused"), [(nn.MaxPool2d(2), 1), (nn.MaxPool2d(3, 2), 0), (nn.AvgPool2d(2), 0)]
-)
-def test_only_the_exact_pattern_is_fused(pool, fused):
-    model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5), nn.ReLU(), pool).eval()
-    x = torch.randn(2, 3, 9, 9)
-    expected = model(x)
-    assert fuse_blocks(model) == fused
-    torch.testing.assert_close(model(x), expected)
 
 
 def test_hooks_inside_a_block_still_run():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from parity import assert_differentiable_twice, assert_near, assert_parity, every_layout
 
 from rdfml_ext.ops._backend import INSTRUCTION_SETS, instruction_set, set_instruction_set
-from rdfml_ext.ops.conv import conv3x3
+from rdfml_ext.ops.conv import SAME, Geometry, choose_route, conv2d, upsample_conv
 from rdfml_ext.ops.winograd import winograd_conv
 
 either_way = pytest.mark.parametrize("upsample", [False, True])
@@ -14,6 +14,12 @@ either_way = pytest.mark.parametrize("upsample", [False, True])
 
 def definition(x, weight, bias, upsample=False):
     return F.conv2d(F.interpolate(x, scale_factor=2) if upsample else x, weight, bias, padding=1)
+
+
+def conv3x3(x, weight, bias, upsample=False):
+    if upsample:
+        return upsample_conv(x, weight) + bias[:, None, None]
+    return conv2d(x, weight, bias, SAME)
 
 
 def inputs(before, after, height, width, batch=2, **where):
@@ -89,3 +95,74 @@ class TestWinograd:
         finally:
             torch.set_num_threads(1)
         assert torch.equal(first[0][7:8], winograd_conv(x[7:8], weight, bias, False))
+
+
+# The route, x's shape, the outputs, the kernel, the stride, the padding and the groups.
+GENERAL = [
+    ("direct", (3, 24, 7, 9), 100, (1, 1), 1, (0, 0), 1),
+    ("direct", (2, 600, 5, 4), 17, (1, 1), 2, (0, 0), 1),
+    ("direct", (7, 70, 2, 2), 80, (3, 3), 1, (1, 1), 1),
+    ("direct", (2, 9, 31, 30), 40, (3, 3), 2, (1, 1), 1),
+    ("direct", (1, 5, 6, 8), 2, (1, 7), 1, (2, 3), 1),
+    ("direct", (2, 6, 11, 9), 33, (5, 5), 3, (0, 4), 1),
+    ("depthwise", (2, 147, 7, 6), 147, (3, 3), 1, (1, 1), 147),
+    ("depthwise", (3, 32, 8, 9), 32, (5, 5), 2, (2, 2), 32),
+    ("stem", (3, 3, 20, 17), 64, (7, 7), 2, (3, 3), 1),
+    ("stem", (2, 1, 9, 14), 5, (4, 3), 4, (0, 1), 1),
+    ("wide Winograd", (3, 48, 7, 10), 160, (3, 3), 1, (1, 1), 1),
+    ("wide Winograd", (20, 80, 13, 4), 32, (3, 3), 1, (1, 1), 1),
+]
+
+
+@pytest.fixture(params=["avx2", "avx512"])
+def isa(request, native):
+    best = instruction_set()
+    if INSTRUCTION_SETS.index(request.param) > INSTRUCTION_SETS.index(best):
+        pytest.skip(f"this CPU lacks {request.param}")
+    set_instruction_set(request.param)
+    yield
+    set_instruction_set(best)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("case", GENERAL, ids=str)
+class TestGeneral:
+    @pytest.fixture
+    def parts(self, case):
+        route, shape, outputs, kernel, stride, padding, groups = case
+        shapes = shape, (outputs, shape[1] // groups, *kernel), (outputs,)
+        tensors = [torch.randn(size, requires_grad=True) for size in shapes]
+        geometry = Geometry((stride, stride), padding, groups=groups)
+        assert choose_route(*tensors, geometry) == route
+        return (lambda *t: conv2d(*t, geometry)), (lambda *t: F.conv2d(*t, *geometry)), tensors
+
+    @every_layout
+    def test_parity(self, parts, layout):
+        assert_parity(*parts, layout)
+
+    def test_second_derivatives(self, parts):
+        def second(op, x, weight, bias):
+            total = op(x, weight, bias).square().sum()
+            first = torch.autograd.grad(total, (x, weight), create_graph=True)
+            return torch.autograd.grad(sum(g.square().sum() for g in first), (x, weight))
+
+        op, definition, tensors = parts
+        exact = second(definition, *(t.double() for t in tensors))
+        for pair in zip(second(op, *tensors), exact, strict=True):
+            assert_near(*pair)
+
+    def test_gradients_depend_on_neither_threads_nor_batch(self, parts):
+        op, _, (x, *weights) = parts
+        incoming = torch.randn_like(op(x, *weights))
+
+        def gradient(rows):
+            own = x[rows]
+            return torch.autograd.grad(op(own, *weights), own, incoming[rows])[0]
+
+        first = gradient(slice(None))
+        torch.set_num_threads(3)
+        try:
+            assert torch.equal(first, gradient(slice(None)))
+        finally:
+            torch.set_num_threads(1)
+        assert torch.equal(first[-1:], gradient(slice(-1, None)))

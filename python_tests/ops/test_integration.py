@@ -10,9 +10,9 @@ from torch.profiler import ProfilerActivity, profile
 from rdfml_ext import ops
 from rdfml_ext.ops._backend import INSTRUCTION_SETS, instruction_set, set_instruction_set
 from rdfml_ext.ops._native import kernels
-from rdfml_ext.ops.block import bn_relu_pool
-from rdfml_ext.ops.conv import conv3x3
-from rdfml_ext.ops.leaky_norm import leaky_norm
+from rdfml_ext.ops.conv import SAME, conv2d
+from rdfml_ext.ops.norm_act import norm_act
+from rdfml_ext.ops.reference import BatchNorm, Tail
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -38,6 +38,11 @@ def _channels(x, value):
     return torch.full(x.shape[1:2], value, device=x.device)
 
 
+def _normalised(x, tail):
+    affine = (_channels(x, v).to(torch.promote_types(x.dtype, torch.float32)) for v in (2.0, 0.1))
+    return norm_act(x, BatchNorm(*affine, training=True), tail=tail)[0]
+
+
 # Each as a function of one (N, C, H, W) tensor.
 PUBLIC = {
     "moments": lambda x: ops.channel_moments(x)[1],
@@ -56,9 +61,9 @@ PUBLIC = {
 }
 ALL = {
     **PUBLIC,
-    "block": lambda x: bn_relu_pool(x, _channels(x, 2.0), _channels(x, 0.1), None, 1e-5)[0],
-    "leaky norm": lambda x: leaky_norm(x, _channels(x, 2.0), _channels(x, 0.1), 1e-5, 0.2),
-    "thin conv": lambda x: conv3x3(x, x.detach()[:3, :, :3, :3], None),
+    "pooled": functools.partial(_normalised, tail=Tail(0.0, window=2)),
+    "leaky": functools.partial(_normalised, tail=Tail(0.2)),
+    "thin conv": lambda x: conv2d(x, x.detach()[:3, :, :3, :3], None, SAME),
 }
 
 
@@ -178,7 +183,9 @@ def test_prototype_logits_build_no_queries_by_classes_by_features_tensor():
 def test_opcheck(layout, device):
     x = laid_out(torch.rand(2, 4, 6, 6, device=device), layout)
     last, affine = laid_out(x, "channels-last"), torch.rand(2, 4, device=device)
-    stats, (y, winner, _) = kernels.moments(x), kernels.block(last, affine, False)
+    tail = Tail(0.1, 6.0, 3, 1)
+    layer = last, last, *BatchNorm(*affine, *affine.clone(), True), *tail, True, True
+    y, codes, table, stats = kernels.norm_act(*layer)
     rows, labels = x.flatten(2), torch.tensor([[0, 1, 1, 0]] * 2, device=device)
     proto = kernels.proto(rows, labels, rows, 2, 2, True)
     step = x, x / 2, x - 0.5, 0.1, 0.2, True, 0.0, 1.0
@@ -186,9 +193,8 @@ def test_opcheck(layout, device):
         "moments": (x,),
         "bn_stat_loss": (x, *affine),
         "moments_backward": (x, stats, stats, None),
-        "block": (last, affine, True),
-        "block_reduce": (y, winner, last, affine[0]),
-        "block_backward": (y, winner, affine, last, stats, stats),
+        "norm_act": layer,
+        "norm_act_backward": (y, codes, table, last, stats, stats, 6, 6, True, *tail, *[True] * 3),
         "proto": (rows, labels, rows, 2, 2, True),
         "proto_backward": (proto[0], rows, labels, rows, *proto, 2, None),
         "pgd_step": step,
@@ -196,8 +202,8 @@ def test_opcheck(layout, device):
     }
     if x.is_cpu:
         wide = laid_out(torch.rand(2, 32, 6, 6), "channels-last")
-        calls["leaky_norm"] = last, torch.rand(4, 4), 0.2
-        calls["leaky_norm_backward"] = last, last, torch.rand(4, 4), 0.2
+        calls["conv"] = last, torch.rand(4, 5, 3, 3), None, 2, 1, 1, 11, 12, True, 0
+        calls["wide_winograd_weight_grad"] = wide, wide
         calls["thin_conv"] = last, torch.rand(3, 4, 3, 3)
         calls["winograd"] = wide, torch.rand(3, 3, 32, 64), None, 1
         calls["winograd_weight_grad"] = wide, wide, 0

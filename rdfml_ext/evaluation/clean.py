@@ -1,5 +1,6 @@
 """Few-shot accuracy over many episodes."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from rdfml_ext._support.seeds import generator
 from rdfml_ext.data import Episodes, ImageSet, sample_episodes
 from rdfml_ext.data.embedding import embed_images
 from rdfml_ext.learners import Head, Learner
-from rdfml_ext.learners.base import warn_if_transductive
+from rdfml_ext.learners.base import embed, warn_if_transductive
 from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.nn.encoder import input_size
 
@@ -75,7 +76,8 @@ def score_embeddings(embeddings: Tensor, tasks: Episodes, head: Head) -> Tensor:
 
 def _embedded_once(encoder: nn.Module, data: ImageSet, tasks: Episodes, head: Head) -> list[float]:
     used, local = torch.cat([tasks.support, tasks.query], 1).unique(return_inverse=True)
-    embeddings = embed_images(encoder, data, used, input_size(encoder), device_of(encoder))
+    features = functools.partial(embed, encoder)
+    embeddings = embed_images(features, data, used, input_size(encoder), device_of(encoder))
     if not embeddings.isfinite().all():
         raise InputError("the encoder gives NaN or infinite embeddings")
     support, query = local.split([tasks.support.shape[1], tasks.query.shape[1]], 1)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from rdfml_ext.nn import BNStatLoss, Conv4
 from rdfml_ext.nn.block import ConvBlock
-from rdfml_ext.ops.block import bn_relu_pool
+from rdfml_ext.ops.norm_act import norm_act
+from rdfml_ext.ops.reference import BatchNorm, Tail
 from rdfml_ext.pool.frozen import FrozenTeacher
 
 # (T, N, 3, H, W) images to each teacher's (N, classes) logits and the (T,) BN-statistic losses.
@@ -92,10 +93,11 @@ class Stacked:
         for layer, eps in self.layers:
             x = F.conv2d(x, layer["conv.weight"], layer["conv.bias"], padding=1, groups=count)
             running = layer["bn.running_mean"], layer["bn.running_var"]
-            x, stats = bn_relu_pool(x, layer["bn.weight"], layer["bn.bias"], running, eps, True)
+            norm = BatchNorm(layer["bn.weight"], layer["bn.bias"], *running, eps=eps)
+            x, stats = norm_act(x, norm, tail=Tail(slope=0.0, window=2), with_stats=True)
             gaps = (stats - torch.stack(running)).view(2, count, -1)
             losses.append(torch.linalg.vector_norm(gaps, dim=2))
         logits = [
             head(own.flatten(1)) for head, own in zip(self.heads, x.chunk(count, 1), strict=True)
         ]
-        return logits, torch.cat(losses).sum(0)
+        return logits, torch.cat(losses).sum(0).float()

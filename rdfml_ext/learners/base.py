@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from rdfml_ext._support.devices import to_device
+from rdfml_ext.nn.fusion import fusing
 
 Scorer = Callable[[Tensor], Tensor]
 
 
 def embed(encoder: nn.Module, images: Tensor) -> Tensor:
     """(*, 3, H, W) to (*, D), in at least float32."""
-    features = encoder(images.flatten(0, -4)).flatten(1)
+    with fusing(encoder):
+        features = encoder(images.flatten(0, -4)).flatten(1)
     if images.dim() > 4:
         features = features.unflatten(0, images.shape[:-3])
     return features.to(torch.promote_types(features.dtype, torch.float32))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rdfml_ext._support.errors import check_count
 from rdfml_ext._support.registry import Registry, register
 from rdfml_ext.nn.block import ConvBlock
+from rdfml_ext.nn.fusion import fusing
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 
 MAX_WIDTH = 1024
@@ -121,4 +122,5 @@ class ResNet12(Backbone):
         self.classifier = _classifier(widths[-1], num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(self.features(x).mean((2, 3)))
+        with fusing():
+            return self.classifier(self.features(x).mean((2, 3)))

@@ -1,9 +1,11 @@
 """The BN-statistic loss of a whole model."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -11,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from rdfml_ext._support.errors import InputError, check_choice, check_keys
-from rdfml_ext.nn.block import ConvBlock
+from rdfml_ext.nn.fusion import request_moments, settle
 from rdfml_ext.nn.hooks import TemporaryHooks
 from rdfml_ext.ops import bn_stat_loss, channel_moments
-from rdfml_ext.ops._checks import DISTANCES
+from rdfml_ext.ops._checks import DISTANCES, acc_dtype
 
 Distance = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -32,7 +34,7 @@ def has_bn_stats(module: nn.Module) -> bool:
 
 
 def _targets(layer: Any) -> tuple[Tensor, Tensor]:
-    if getattr(layer, "_is_replica", False):
+    if "_is_replica" in vars(layer):
         raise InputError(
             "under DataParallel each replica sees only part of the batch, so the BN loss would be "
             "wrong; use one device, or DistributedDataParallel with group="
@@ -42,12 +44,17 @@ def _targets(layer: Any) -> tuple[Tensor, Tensor]:
     return layer.running_mean, layer.running_var
 
 
-class _Moments(NamedTuple):
-    """One rank's share of a layer's input."""
+@dataclass
+class _Moments:
+    """One rank's share of a layer's input. A fused layer fills in `stats` when it runs."""
 
-    stats: Tensor  # (2, C)
     elements: int  # of each channel
+    dtype: torch.dtype  # of the term
     targets: tuple[Tensor, Tensor]
+    stats: Tensor = field(init=False)  # (2, C)
+
+    def fill(self, stats: Tensor) -> None:
+        self.stats = stats
 
 
 def _of_all_ranks(own: list[_Moments], group: Any) -> list[Tensor]:
@@ -123,14 +130,9 @@ class BNStatLoss:
         self._hooks, self._depth, model = TemporaryHooks(), 0, self._model
         self._hooks.add(model.register_forward_pre_hook, self._begin_call)
         self._hooks.add(model.register_forward_hook, self._end_call, always_call=True)
-        blocks = {id(m.bn): m for m in model.modules() if isinstance(m, ConvBlock)}
         for name, layer in self._layers.items():
-            if id(layer) in blocks and not layer.training:
-                hook = functools.partial(self._add_stats, name)
-                self._hooks.add(blocks[id(layer)].register_stats_hook, hook)
-            else:
-                hook = functools.partial(self._add_input, name)
-                self._hooks.add(layer.register_forward_pre_hook, hook, with_kwargs=True)
+            hook = functools.partial(self._add_input, name)
+            self._hooks.add(layer.register_forward_pre_hook, hook, with_kwargs=True)
         return self
 
     def __exit__(
@@ -172,9 +174,14 @@ class BNStatLoss:
                 "could be one pass or two; call reset() between passes, or call the model itself"
             )
         if pending := [i for i, (_, one) in enumerate(self._calls) if isinstance(one, _Moments)]:
+            settle()
             own = [self._calls[i][1] for i in pending]
-            for i, one, stats in zip(pending, own, _of_all_ranks(own, self._group), strict=True):
-                self._calls[i] = self._calls[i][0], self._term(stats, one.targets)
+            alone = self._group is None
+            stats = [one.stats for one in own] if alone else _of_all_ranks(own, self._group)
+            with torch.set_grad_enabled(any(one.requires_grad for one in stats)):
+                terms = self._terms(own, stats)
+            for i, term in zip(pending, terms, strict=True):
+                self._calls[i] = self._calls[i][0], term
         self._complete = True
         return self._calls
 
@@ -189,35 +196,29 @@ class BNStatLoss:
 
     def _add_input(self, name: str, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         x, targets = args[0] if args else next(iter(kwargs.values())), _targets(layer)
-        if isinstance(self._distance, str) and self._group is None:
-            self._record(name, bn_stat_loss(x, *targets, self._distance))
-        else:
-            self._add_moments(
-                name, torch.stack(channel_moments(x)), x.numel() // x.shape[1], targets
-            )
+        shape = x.shape
+        moments = _Moments(math.prod(shape[:1] + shape[2:]), acc_dtype(x), targets)
+        if len(shape) != 4 or not request_moments(x, moments.fill):
+            if isinstance(self._distance, str) and self._group is None:
+                return self._record(name, bn_stat_loss(x, *targets, self._distance))
+            moments.fill(torch.stack(channel_moments(x)))
+        self._record(name, moments)
 
-    def _add_stats(self, name: str, layer: nn.Module, stats: Tensor, elements: int) -> None:
-        if layer.training:
-            raise InputError("the model went into train mode inside BNStatLoss; switch it before")
-        self._add_moments(name, stats, elements, _targets(layer))
-
-    def _add_moments(
-        self, name: str, stats: Tensor, elements: int, targets: tuple[Tensor, Tensor]
-    ) -> None:
-        alone = self._group is None
-        self._record(
-            name, self._term(stats, targets) if alone else _Moments(stats, elements, targets)
-        )
-
-    def _term(self, stats: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
-        if callable(self._distance):
-            term = self._distance(stats[0], stats[1], *targets)
-            if not isinstance(term, Tensor) or term.numel() != 1:
-                raise InputError("distance must return a tensor of one number")
-            return term.reshape(())
-        gaps = stats - torch.stack(targets)
-        squared = self._distance == "squared"
-        return gaps.square().sum() if squared else torch.linalg.vector_norm(gaps, dim=1).sum()
+    def _terms(self, layers: list[_Moments], stats: list[Tensor]) -> list[Tensor]:
+        """Layers of one width are measured together, which takes far fewer launches."""
+        if callable(distance := self._distance):
+            pairs = zip(layers, stats, strict=True)
+            return [_scalar(distance(*own.to(one.dtype), *one.targets)) for one, own in pairs]
+        alike: dict[Any, list[int]] = {}
+        for i, own in enumerate(stats):
+            alike.setdefault((own.shape, own.device, layers[i].dtype), []).append(i)
+        terms: dict[int, Tensor] = {}
+        for (shape, _, dtype), places in alike.items():
+            targets = torch.stack([target for i in places for target in layers[i].targets])
+            gaps = torch.stack([stats[i] for i in places]) - targets.view(-1, *shape)
+            lengths = gaps.square().sum(2) if distance == "squared" else gaps.norm(dim=2)
+            terms.update(zip(places, lengths.sum(1).to(dtype).unbind(), strict=True))
+        return [terms[i] for i in range(len(layers))]
 
     def _record(self, name: str, value: Tensor | _Moments) -> None:
         if _in_backward():
@@ -230,6 +231,12 @@ class BNStatLoss:
         self._calls.append((name, value))
         self._names.add(name)
         self._complete = False
+
+
+def _scalar(term: Any) -> Tensor:
+    if not isinstance(term, Tensor) or term.numel() != 1:
+        raise InputError("distance must return a tensor of one number")
+    return term.reshape(())
 
 
 def _in_backward() -> bool:

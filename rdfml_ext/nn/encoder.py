@@ -16,6 +16,7 @@ from rdfml_ext._support.settings import Finite, Positive, Settings, Size, overri
 from rdfml_ext._support.storage import check_finite
 from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.frozen_backbone import FrozenBackbone
+from rdfml_ext.nn.fusion import fusing
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, Preprocess
 
 CUSTOM, FROZEN = "custom", "frozen"
@@ -110,7 +111,10 @@ class Encoder(nn.Module):
 
     def project(self, images: Tensor) -> Tensor:
         """The embedding before it is scaled to unit length."""
-        return self.centre(self.head(self.backbone(self.preprocess(images)).flatten(1)))
+        images = self.preprocess(images)
+        with fusing(self.backbone):
+            features = self.backbone(images)
+        return self.centre(self.head(features.flatten(1)))
 
     def forward(self, images: Tensor) -> Tensor:
         embeddings = self.project(images)

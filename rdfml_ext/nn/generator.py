@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from rdfml_ext.ops.conv import conv3x3
-from rdfml_ext.ops.leaky_norm import leaky_norm
+from rdfml_ext.ops.conv import SAME, conv2d, upsample_conv
+from rdfml_ext.ops.norm_act import norm_act
+from rdfml_ext.ops.reference import BatchNorm, Tail
 
 
 class UpsampleConv(nn.Module):
@@ -15,7 +16,7 @@ class UpsampleConv(nn.Module):
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels, 3, 3).normal_(0, 0.02))
 
     def forward(self, x: Tensor) -> Tensor:
-        return conv3x3(x, self.weight, None, upsample=True)
+        return upsample_conv(x, self.weight)
 
 
 class LeakyNorm(nn.Module):
@@ -28,7 +29,8 @@ class LeakyNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        return leaky_norm(x, self.weight, self.bias, 1e-5, self.leak)
+        norm = BatchNorm(self.weight, self.bias, training=True)
+        return norm_act(x, norm, tail=Tail(self.leak))[0]
 
 
 class ConditionalGenerator(nn.Module):
@@ -58,4 +60,4 @@ class ConditionalGenerator(nn.Module):
         maps = self.from_noise(noise), self.from_label(one_hot.to(noise.dtype))
         x = torch.cat([m.view(len(m), self.side, self.side, -1) for m in maps], 3)
         x = self.body(x.permute(0, 3, 1, 2))
-        return conv3x3(x, self.to_image.weight, self.to_image.bias).sigmoid()
+        return conv2d(x, self.to_image.weight, self.to_image.bias, SAME).sigmoid()

@@ -5,6 +5,7 @@ operators that compute on tensors are accepted, so one read from a file can touc
 """
 
 import operator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from rdfml_ext._support.errors import InputError, first_line
+from rdfml_ext.nn.fusion import fusing
 
 # Sizes that follow from the batch size are Python arithmetic in a trace.
 _ARITHMETIC = ("getitem", "add", "sub", "mul", "floordiv", "mod")
@@ -71,6 +73,7 @@ class Program(nn.Module):
         self._spent: list[list[int]] = [[] for _ in layout["calls"]]
         for value, step in last_use.items():
             self._spent[step].append(value)
+        self._fuses = any(name == "batch_norm.default" for name, *_ in layout["calls"])
 
     def forward(self, x: Tensor) -> Tensor:
         values: list[Any] = [x, *self._buffers.values()]
@@ -84,10 +87,11 @@ class Program(nn.Module):
                 return values[item["value"]]
             return x.device if "device" in item else _constant(item["constant"])
 
-        for (name, args, kwargs), spent in zip(self.layout["calls"], self._spent, strict=True):
-            values.append(_operator(name)(*decode(args), **{k: decode(v) for k, v in kwargs}))
-            for index in spent:
-                values[index] = None
+        with fusing() if self._fuses else nullcontext():
+            for (name, args, kwargs), spent in zip(self.layout["calls"], self._spent, strict=True):
+                values.append(_operator(name)(*decode(args), **{k: decode(v) for k, v in kwargs}))
+                for index in spent:
+                    values[index] = None
         return values[self.layout["output"]]
 
     @classmethod

@@ -87,20 +87,25 @@ def use_backend(name: Literal["auto", "native", "reference"]) -> Iterator[None]:
         _chosen = previous
 
 
-def runs_natively(tensor: Tensor) -> bool:
+def _is_eager() -> bool:
     """`torch.func` transforms and forward-mode AD go to the reference, which supports them all.
 
     So do exporters, whose files must run where this library is not installed.
     """
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    return not (torch.compiler.is_exporting() or torch.jit.is_tracing())
+
+
+def kernels_are_usable() -> bool:
+    """Whether a tensor on some device could run natively just now."""
+    return _is_eager() and _is_native("cpu")
+
+
+def runs_natively(tensor: Tensor) -> bool:
+    if not _is_eager() or tensor.is_meta:
         return False
-    return (
-        _is_native("cpu")
-        if tensor.is_cpu
-        else not tensor.is_meta and _is_native(tensor.device.type)
-    )
+    return _is_native("cpu" if tensor.is_cpu else tensor.device.type)
 
 
 def instruction_set() -> str:

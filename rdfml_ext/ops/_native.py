@@ -24,6 +24,10 @@ def register_fake(name: str) -> Callable[[F], F]:
     return register
 
 
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
 def channels_last_empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     return like.new_empty((shape[0], *shape[2:], shape[1]), dtype=dtype).movedim(-1, 1)
 

@@ -4,7 +4,8 @@ See the function of the same name in `rdfml_ext.ops` for shapes and edge cases.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -174,28 +175,59 @@ def pgd_step(
     return result if out is None else out.copy_(result)
 
 
-def bn_relu_pool(
+class BatchNorm(NamedTuple):
+    """The arguments of `torch.batch_norm`."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    training: bool = False
+    momentum: float = 0.1
+    eps: float = 1e-5
+
+
+class Tail(NamedTuple):
+    """An activation and then max-pooling. The defaults do neither.
+
+    Attributes:
+        slope, cap: The activation's slope below zero, which is not negative, and its upper limit.
+        window, padding: The side of windows that lie two pixels apart, and the padding.
+    """
+
+    slope: float = 1.0
+    cap: float = math.inf
+    window: int = 1
+    padding: int = 0
+
+    @property
+    def activates(self) -> bool:
+        return self.slope != 1 or self.cap != math.inf
+
+    def shape(self, of: Sequence[int]) -> tuple[int, ...]:
+        """The result's, given the input's."""
+        if self.window == 1:
+            return tuple(of)
+        return *of[:2], *((side + 2 * self.padding - self.window) // 2 + 1 for side in of[2:])
+
+
+def norm_act(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    running: tuple[Tensor, Tensor] | None,
-    eps: float,
+    norm: BatchNorm,
+    residual: Tensor | None = None,
+    tail: Tail = Tail(),  # noqa: B008
     with_stats: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    wide = x.to(acc_dtype(x))
-    if with_stats or running is None:
-        stats = torch.stack(channel_moments(x))
-    else:
-        stats = wide.new_empty(2, 0)
-    mean, var = (t.to(wide.dtype) for t in (running or stats))
-    scale = weight.to(wide.dtype) * (var + eps).rsqrt()
-    shift = bias.to(wide.dtype) - mean * scale
-    y = F.max_pool2d(F.relu(wide * scale[:, None, None] + shift[:, None, None]), 2)
-    return y.to(x.dtype), stats
-
-
-def leaky_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, leak: float) -> Tensor:
-    return F.leaky_relu(F.batch_norm(x, None, None, weight, bias, training=True, eps=eps), leak)
+    z = x.to(acc_dtype(x))
+    stats = torch.stack(channel_moments(x)) if with_stats or norm.training else z.new_empty(2, 0)
+    z = torch.batch_norm(z, *norm, cudnn_enabled=False)
+    z = z if residual is None else z + residual
+    if tail.activates:
+        z = F.leaky_relu(z, tail.slope) if tail.slope else z.relu()
+        z = z if tail.cap == math.inf else F.hardtanh(z, -math.inf, tail.cap)
+    if tail.window > 1:
+        z = F.max_pool2d(z, tail.window, 2, tail.padding)
+    return z.to(x.dtype), stats.double()
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = False) -> Tensor:

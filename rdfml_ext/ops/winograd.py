@@ -1,4 +1,4 @@
-"""3x3 convolutions between wide layers on the CPU, with a quarter of the multiplications."""
+"""3x3 convolutions of 32 to 128 channels on the CPU, with a quarter of the multiplications."""
 
 import functools
 from typing import Any
@@ -28,7 +28,10 @@ def winograd_conv(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool
 class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        # The input's gradient needs only its shape.
+        ctx.save_for_backward(
+            x if ctx.needs_input_grad[1] else x.new_zeros(()).expand_as(x), weight
+        )
         ctx.upsample = upsample
         filters = weight.permute(2, 3, 1, 0)
         return kernels.winograd.default(x, filters, bias, _UP if upsample else _PLAIN)

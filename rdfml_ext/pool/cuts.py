@@ -73,4 +73,4 @@ def run_at_any_size(teacher: FrozenTeacher, images: Tensor) -> None:
     if images.shape[-1] != teacher.preprocess.size:  # Hugging Face's must be told to resample.
         known = inspect.signature(teacher.model.forward).parameters
         options = dict.fromkeys({"interpolate_pos_encoding"} & known.keys(), True)
-    teacher.model(teacher.preprocess.normalise(images), **options)
+    teacher.call_model(teacher.preprocess.normalise(images), **options)

@@ -1,15 +1,15 @@
 """A model made ready to be inverted and to give features."""
 
 import itertools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rdfml_ext._support.devices import copy_of
 from rdfml_ext._support.errors import InputError, check_choice, first_line
-from rdfml_ext.nn.block import fuse_blocks
 from rdfml_ext.nn.bn_stat_loss import has_bn_stats
+from rdfml_ext.nn.fusion import fusing
 from rdfml_ext.nn.outputs import first_tensor, tensors_in
 from rdfml_ext.nn.preprocess import Preprocess
 from rdfml_ext.pool.heads import examine
@@ -48,7 +48,7 @@ class FrozenTeacher(nn.Module):
         self.model, self.name = model.cpu().float().eval(), name
         for parameter in model.parameters():
             parameter.detach_()  # A TorchScript copy's are not leaves, so have no flag to clear.
-        self.preprocess = preprocess
+        self.preprocess, self._fuses = preprocess, False
         first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
         preprocess.channels = 1 if first is not None and first.in_channels == 1 else 3
         _check_values(model)
@@ -113,22 +113,22 @@ class FrozenTeacher(nn.Module):
         """The tensor that counts, of what a layer or the whole model returns."""
         return first_tensor(output) if layer else tensors_in(output)[self.anatomy.output]
 
+    def call_model(self, normalised: Tensor, **options: Any) -> Any:
+        with fusing(self.model) if self._fuses else nullcontext():
+            return self.model(normalised, **options)
+
     def _output(self, images: Tensor) -> Tensor:
-        output = self.tensor_of("", self.model(self.preprocess(images)))
+        output = self.tensor_of("", self.call_model(self.preprocess(images)))
         return output[:, None] if output.dim() == 1 else output
 
     def _speed_up(self, probe: Tensor, output: Tensor) -> None:
-        """Use fused blocks and channels-last weights, if the model then gives the same output."""
-        original, self.model = self.model, copy_of(self.model)
+        """Fuse the model, unless it then gives another output: it relies on its memory layout."""
+        self._fuses = True
         try:
-            if self.tap[1] == "input" or not self.tap[0]:  # A named layer must stay as it is.
-                fuse_blocks(self.model)
-            self.model.to(memory_format=torch.channels_last)
-            same = torch.allclose(self._output(probe), output, rtol=1e-3, atol=1e-3)
-        except Exception:  # Its forward reaches into a Sequential, or views its activations.
-            same = False
-        if not same:
-            self.model = original
+            slack = 1e-3 * max(1.0, float(output.abs().max()))
+            self._fuses = torch.allclose(self._output(probe), output, rtol=0, atol=slack)
+        except Exception:
+            self._fuses = False
 
 
 def _check_values(model: nn.Module) -> None:

@@ -1,0 +1,47 @@
+// Convolutions of channels-last float32 images on the CPU, and their transposes.
+//
+// Each reads the weight where it lies, and rearranges a block of it at a time within the cache.
+// Nothing is kept between calls, so nothing can go stale or hold memory.
+#pragma once
+
+#include "common/image.h"
+
+namespace rdfml {
+
+// A weight as the convolution in hand sees it: a transposed one swaps inputs and outputs.
+struct Filters {
+  const float *data, *end;
+  int64_t height, width;
+  int64_t tap_stride, input_stride, output_stride;
+
+  RDFML_INLINE int64_t taps() const { return height * width; }
+};
+
+struct Conv {
+  ImageShape in, out;
+  int64_t stride, top, left;  // The last two are the padding.
+  bool transposed;
+  const float* x;
+  Filters filters;
+  const float* bias;  // or null
+  float* y;
+};
+
+// Any shape. Products with the padding are skipped, which are most of those on a tiny map.
+struct DirectConv : Conv {};
+// One filter a channel.
+struct DepthwiseConv : Conv {};
+// A transposed convolution to a few channels: the gradient of a network's image.
+struct StemGradient : Conv {};
+// 3x3, with stride and padding 1, by Winograd's F(4x4, 3x3).
+struct WideWinograd : Conv {};
+
+constexpr int kWideWinogradChannels = 16;  // Both sides have a multiple of this many.
+
+struct WideWinogradWeightGrad {
+  ImageShape in, out;
+  const float *x, *grad_y;
+  float* grad_weight;  // (out.channels, 3, 3, in.channels)
+};
+
+}  // namespace rdfml

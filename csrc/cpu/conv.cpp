@@ -1,0 +1,247 @@
+#include "common/conv.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/gemm.h"
+
+namespace rdfml::RDFML_ISA {
+namespace {
+
+constexpr int64_t kPackedFloats = 32768;  // An eighth to a quarter of L2.
+constexpr int64_t kChunkPixels = 768;     // Enough that packing their weights costs little.
+
+// Along one axis, the taps of an output that fall inside the input.
+struct Span {
+  int64_t first_tap = 0, count = 0, first_input = 0;
+
+  bool like(const Span& other) const {
+    return count == other.count && first_tap == other.first_tap;
+  }
+};
+
+struct Axis {
+  std::vector<Span> spans, kinds;
+  int64_t tap_step, input_step;
+
+  Axis(const Conv& a, int64_t outputs, int64_t inputs, int64_t taps, int64_t padding)
+      : spans(outputs), tap_step(a.transposed ? a.stride : 1), input_step(a.transposed ? -1 : 1) {
+    for (int64_t o = 0; o < outputs; ++o) {
+      Span& span = spans[o];
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        if (a.transposed && (o + padding - tap) % a.stride) continue;
+        const int64_t i =
+            a.transposed ? (o + padding - tap) / a.stride : o * a.stride - padding + tap;
+        if (i >= 0 && i < inputs && span.count++ == 0) span.first_tap = tap, span.first_input = i;
+      }
+      const auto known = [&](const Span& kind) { return kind.like(span); };
+      if (std::none_of(kinds.begin(), kinds.end(), known)) kinds.push_back(span);
+    }
+  }
+};
+
+struct Geometry : Conv {
+  Axis rows, columns;
+
+  explicit Geometry(const Conv& a)
+      : Conv(a),
+        rows(a, out.height, in.height, filters.height, top),
+        columns(a, out.width, in.width, filters.width, left) {}
+
+  RDFML_INLINE int64_t lines() const { return out.batch * out.height; }
+
+  // Calls body(tap, offset in x from the first tap's pixel) for each tap of such an output.
+  template <class F>
+  RDFML_INLINE void each_tap(const Span& down, const Span& across, const F& body) const {
+    for (int64_t i = 0; i < down.count; ++i) {
+      const int64_t first = (down.first_tap + i * rows.tap_step) * filters.width + across.first_tap;
+      for (int64_t j = 0; j < across.count; ++j) {
+        body(first + j * columns.tap_step, in.pixel(0, i, j) * rows.input_step);
+      }
+    }
+  }
+};
+
+// Outputs that have the same taps. The last is repeated if there are too few.
+struct Pixels {
+  const Span *down, *across;
+  const float* x[kTileRows];
+  float* y[kTileRows];
+};
+
+std::vector<Pixels> group_pixels(const Geometry& g, int64_t begin, int64_t end) {
+  std::vector<Pixels> groups;
+  groups.reserve((end - begin) * g.out.width / kTileRows + 16);
+  for (const Span& down : g.rows.kinds) {
+    for (const Span& across : g.columns.kinds) {
+      int filled = kTileRows;
+      int64_t image = begin / g.out.height, row = begin % g.out.height;
+      for (int64_t line = begin; line < end; ++line, ++row) {
+        if (row == g.out.height) row = 0, ++image;
+        if (!g.rows.spans[row].like(down)) continue;
+        const float* x = g.x + g.in.pixel(image, g.rows.spans[row].first_input, 0);
+        for (int64_t column = 0; column < g.out.width; ++column) {
+          const Span& span = g.columns.spans[column];
+          if (!span.like(across)) continue;
+          if (filled == kTileRows) groups.push_back({&down, &across, {}, {}}), filled = 0;
+          groups.back().x[filled] = x + span.first_input * g.in.channels;
+          groups.back().y[filled++] = g.y + g.out.pixel(0, line, column);
+        }
+      }
+      for (; filled < kTileRows; ++filled) {
+        groups.back().x[filled] = groups.back().x[filled - 1];
+        groups.back().y[filled] = groups.back().y[filled - 1];
+      }
+    }
+  }
+  return groups;
+}
+
+// Adds what `depth` inputs give to `outputs` outputs.
+template <class Sums>
+__attribute__((noinline)) void multiply(const Geometry& g, const std::vector<Pixels>& groups,
+                                        const float* packed, int64_t input, int64_t depth,
+                                        int64_t output, int64_t outputs) {
+  for (const Pixels& pixels : groups) {
+    Sums tile;
+    tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
+      const float* from = input > 0 ? pixels.y[row] : g.bias;
+      sum = from ? load(from + output + c, outputs - c) : V{};
+    });
+    g.each_tap(*pixels.down, *pixels.across, [&](int64_t tap, int64_t offset) RDFML_INLINE_LAMBDA {
+      const float* x[kTileRows];
+      for (int row = 0; row < kTileRows; ++row) x[row] = pixels.x[row] + offset + input;
+      tile.add([&](int row, int64_t k) RDFML_INLINE_LAMBDA { return x[row][k]; },
+               packed + tap * tap_pitch(depth), depth);
+    });
+    tile.each([&](V& sum, int row, int c)
+                  RDFML_INLINE_LAMBDA { store(pixels.y[row] + output + c, sum, outputs - c); });
+  }
+}
+
+}  // namespace
+
+template <>
+void run(const DirectConv& a, Context&) {
+  const Geometry g(a);
+  const int64_t taps = a.filters.taps(), panels = ceil_div(a.out.channels, kPanel);
+  const int64_t most = greater(16, kPackedFloats / (taps * kPanel));
+  const int64_t step = ceil_div(ceil_div(a.in.channels, ceil_div(a.in.channels, most)), 16) * 16;
+  const int64_t least = lesser(g.lines(), ceil_div(a.out.pixels(), kChunkPixels));
+  const int64_t chunks = even_parts(least, g.lines(), panels);
+  const int64_t cost = a.out.pixels() / chunks * taps * a.in.channels;
+  parallel_for(chunks * panels, cost, [&](int64_t task) {
+    const int64_t chunk = task / panels, output = task % panels * kPanel;
+    const int64_t outputs = lesser(kPanel, a.out.channels - output);
+    const auto groups =
+        group_pixels(g, g.lines() * chunk / chunks, g.lines() * (chunk + 1) / chunks);
+    float* packed = thread_workspace(taps * tap_pitch(step));
+    for (int64_t input = 0; input < a.in.channels; input += step) {
+      const int64_t depth = lesser(step, a.in.channels - input);
+      pack(a.filters, input, depth, output, outputs, packed);
+      with_tile(outputs, [&](auto tile) {
+        multiply<decltype(tile)>(g, groups, packed, input, depth, output, outputs);
+      });
+    }
+  });
+}
+
+template <>
+void run(const DepthwiseConv& a, Context& context) {
+  const Geometry g(a);
+  const int64_t channels = a.in.channels, taps = a.filters.taps();
+  const int64_t pitch = ceil_div(channels, kWidth) * kWidth;
+  float* weights = context.scratch<float>((taps + 1) * pitch);  // The last row is the bias.
+  for (int64_t c = 0; c < pitch; ++c) {
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      weights[tap * pitch + c] = c < channels ? a.filters.data[c * taps + tap] : 0;
+    }
+    weights[taps * pitch + c] = a.bias && c < channels ? a.bias[c] : 0;
+  }
+  parallel_for(g.lines(), a.out.width * channels, [&](int64_t line) {
+    const Span down = g.rows.spans[line % a.out.height];
+    const float* row = a.x + a.in.pixel(line / a.out.height, down.first_input, 0);
+    for (int64_t column = 0; column < a.out.width; ++column) {
+      const Span across = g.columns.spans[column];
+      const float* x = row + across.first_input * channels;
+      float* y = a.y + a.out.pixel(0, line, column);
+      // Several vectors at once hide the latency of their sums.
+      const auto vectors = [&]<int Count>(int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+        V sums[Count];
+        for (int v = 0; v < Count; ++v)
+          sums[v] = load(weights + taps * pitch + c + v * kWidth, kWidth);
+        g.each_tap(down, across, [&](int64_t tap, int64_t offset) RDFML_INLINE_LAMBDA {
+          for (int v = 0; v < Count; ++v) {
+            const int64_t at = c + v * kWidth;
+            sums[v] += load(x + offset + at, n) * load(weights + tap * pitch + at, kWidth);
+          }
+        });
+        for (int v = 0; v < Count; ++v) store(y + c + v * kWidth, sums[v], n);
+      };
+      int64_t c = 0;
+      for (; c + 6 * kWidth <= channels; c += 6 * kWidth) vectors.template operator()<6>(c, kWidth);
+      for (; c + 2 * kWidth <= channels; c += 2 * kWidth) vectors.template operator()<2>(c, kWidth);
+      for (; c < channels; c += kWidth) vectors.template operator()<1>(c, channels - c);
+    }
+  });
+}
+
+// Library convolutions put output channels in the vector lanes, and so waste most lanes here. This
+// one puts taps and channels there: a matrix product gives what each input pixel adds to the
+// patch around it, and the patches are then summed on a padded canvas.
+template <>
+void run(const StemGradient& a, Context& context) {
+  const Filters& f = a.filters;
+  const int64_t depth = a.in.channels, colours = a.out.channels, run = f.width * colours;
+  const int64_t shares = f.height * run, panels = ceil_div(shares, kPanel);
+  float* packed = context.scratch<float>(panels * depth * kPanel);
+  for (int64_t s = 0; s < panels * kPanel; ++s) {
+    const int64_t at = s / colours * f.tap_stride + s % colours * f.output_stride;
+    for (int64_t k = 0; k < depth; ++k) {
+      const float value = s < shares ? f.data[at + k * f.input_stride] : 0;
+      packed[(s / kPanel * depth + k) * kPanel + s % kPanel] = value;
+    }
+  }
+  const int64_t height = greater(a.top + a.out.height, (a.in.height - 1) * a.stride + f.height);
+  const int64_t width = greater(a.left + a.out.width, (a.in.width - 1) * a.stride + f.width);
+  const int64_t pitch = width * colours + kWidth, patch = panels * kPanel + kWidth;
+  parallel_for(a.in.batch, a.in.height * a.in.width * depth, [&](int64_t image) {
+    float* patches = thread_workspace(kTileRows * patch + height * pitch);
+    float* canvas = patches + kTileRows * patch;
+    std::memset(canvas, 0, height * pitch * sizeof(float));
+    for (int64_t row = 0; row < a.in.height; ++row) {
+      for (int64_t first = 0; first < a.in.width; first += kTileRows) {
+        const int64_t count = lesser(kTileRows, a.in.width - first);
+        const float* x[kTileRows];
+        for (int i = 0; i < kTileRows; ++i) {
+          x[i] = a.x + a.in.pixel(image, row, first + lesser(i, count - 1));
+        }
+        for (int64_t s = 0; s < shares; s += kPanel) {
+          with_tile(shares - s, [&](auto tile) RDFML_INLINE_LAMBDA {
+            tile.add([&](int i, int64_t k) RDFML_INLINE_LAMBDA { return x[i][k]; },
+                     packed + s * depth, depth);
+            tile.each([&](V& sum, int i, int c)
+                          RDFML_INLINE_LAMBDA { store(patches + i * patch + s + c, sum, kWidth); });
+          });
+        }
+        for (int64_t i = 0; i < count; ++i) {
+          float* corner = canvas + row * a.stride * pitch + (first + i) * a.stride * colours;
+          for (int64_t at = 0; at < run; at += kWidth) {
+            for (int64_t down = 0; down < f.height; ++down) {
+              float* to = corner + down * pitch + at;
+              const V share = load(patches + i * patch + down * run + at, kWidth);
+              store(to, load(to, kWidth) + keep_first<float>(share, run - at), kWidth);
+            }
+          }
+        }
+      }
+    }
+    for (int64_t row = 0; row < a.out.height; ++row) {
+      std::memcpy(a.y + a.out.pixel(image, row, 0),
+                  canvas + (a.top + row) * pitch + a.left * colours,
+                  a.out.width * colours * sizeof(float));
+    }
+  });
+}
+
+}  // namespace rdfml::RDFML_ISA

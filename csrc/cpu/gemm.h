@@ -1,0 +1,144 @@
+// The pieces of a matrix product: a tile of sums in registers, and weights packed to feed it.
+#pragma once
+
+#include "common/conv.h"
+#include "cpu/vec.h"
+
+namespace rdfml::RDFML_ISA {
+
+using V = Vec<float>;
+constexpr int kWidth = kLanes<float>;
+// Three quarters of the registers hold sums, and the rest a row of the panel and a factor.
+constexpr int kTileRows = 6, kPanelVectors = kRegisters / 8, kPanel = kPanelVectors * kWidth;
+
+template <int Vectors>
+struct Tile {
+  V sums[kTileRows][Vectors];
+
+  // Calls body(sum, row, column) for each vector.
+  template <class F>
+  RDFML_INLINE void each(const F& body) {
+#pragma GCC unroll 24
+    for (int i = 0; i < kTileRows * Vectors; ++i) {
+      body(sums[i / Vectors][i % Vectors], i / Vectors, i % Vectors * kWidth);
+    }
+  }
+
+  // Adds a b, where a[row][k] is left(row, k), and b is `depth` rows of a panel.
+  template <class Left>
+  RDFML_INLINE void add(const Left& left, const float* b, int64_t depth) {
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < depth; ++k, b += kPanel) {
+      V right[Vectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kWidth, kWidth);
+      each([&](V& sum, int row, int column)
+               RDFML_INLINE_LAMBDA { sum += left(row, k) * right[column / kWidth]; });
+    }
+  }
+};
+
+// Calls body(tile) with the narrowest Tile that has this many columns.
+template <int Vectors = kPanelVectors, class F>
+RDFML_INLINE void with_tile(int64_t columns, const F& body) {
+  if constexpr (Vectors > 1) {
+    if (columns <= (Vectors - 1) * kWidth) return with_tile<Vectors - 1>(columns, body);
+  }
+  body(Tile<Vectors>{});
+}
+
+template <int First, int... I>
+RDFML_INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
+  return __builtin_shufflevector(a, b, (First + I / 2 + I % 2 * kWidth)...);
+}
+
+// Each perfect shuffle rotates the bits of an element's index by one.
+RDFML_INLINE void transpose(V (&rows)[kWidth]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kWidth>{};
+#pragma GCC unroll 4
+  for (int rotated = 1; rotated < kWidth; rotated *= 2) {
+    V next[kWidth];
+#pragma GCC unroll 8
+    for (int i = 0; i < kWidth / 2; ++i) {
+      next[2 * i] = interleave<0>(rows[i], rows[i + kWidth / 2], lanes);
+      next[2 * i + 1] = interleave<kWidth / 2>(rows[i], rows[i + kWidth / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kWidth; ++i) rows[i] = next[i];
+  }
+}
+
+// Calls put(v) with each of `length` adjacent values at `from`, in order. Lane i of v is that of
+// output i, and zero from `outputs` on.
+template <class F>
+RDFML_INLINE void across_outputs(const Filters& f, const float* from, int64_t outputs,
+                                 int64_t length, const F& put) {
+  for (int64_t first = 0; first < length; first += kWidth, from += kWidth) {
+    V rows[kWidth];
+    if (outputs >= kWidth && f.end - from >= (kWidth - 1) * f.output_stride + kWidth) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i) rows[i] = load(from + i * f.output_stride, kWidth);
+    } else {
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i) {
+        rows[i] = i < outputs ? load(from + i * f.output_stride, length - first) : V{};
+      }
+    }
+    transpose(rows);
+#pragma GCC unroll 16
+    for (int i = 0; i < kWidth; ++i) {
+      if (first + i < length) put(rows[i]);
+    }
+  }
+}
+
+// The floats from one tap of a packed block to the next. The gap keeps them in other cache sets.
+RDFML_INLINE int64_t tap_pitch(int64_t depth) {
+  return depth * kPanel + 16;
+}
+
+// Fills to[tap][input][output] for `depth` inputs and at most a panel of outputs.
+static inline void pack(const Filters& f, int64_t first_input, int64_t depth, int64_t first_output,
+                        int64_t outputs, float* to) {
+  const int64_t taps = f.taps(), pitch = tap_pitch(depth);
+  const float* block = f.data + first_input * f.input_stride + first_output * f.output_stride;
+  if (f.output_stride == 1) {
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const float* from = block + k * f.input_stride + tap * f.tap_stride;
+        for_each_vector<float>(outputs, [&](int64_t o, int64_t n) RDFML_INLINE_LAMBDA {
+          __builtin_prefetch(from + o + 8 * f.input_stride, 0, 2);
+          store(to + tap * pitch + k * kPanel + o, load(from + o, n), kWidth);
+        });
+      }
+    }
+    return;
+  }
+  // What is adjacent in memory is a tap's inputs, an input's taps, or all of both.
+  const bool by_tap = f.input_stride == 1, whole = !by_tap && f.input_stride == taps;
+  const int64_t runs = by_tap ? taps : whole ? 1 : depth, length = taps * depth / runs;
+  for (int64_t run = 0; run < runs; ++run) {
+    for (int64_t o = 0; o < outputs; o += kWidth) {
+      const float* from =
+          block + o * f.output_stride + run * (by_tap ? f.tap_stride : f.input_stride);
+      float* next = to + o + run * (by_tap ? pitch : kPanel);
+      const int64_t step = by_tap ? kPanel : pitch;
+      int64_t left = whole ? taps : -1;
+      across_outputs(f, from, outputs - o, length, [&](V v) RDFML_INLINE_LAMBDA {
+        store(next, v, kWidth);
+        next += step;
+        if (--left == 0) next += kPanel - taps * pitch, left = taps;
+      });
+    }
+  }
+}
+
+// `least` or a few more, so that `others` tasks for each come out even over the threads. No sum
+// may depend on it.
+static inline int64_t even_parts(int64_t least, int64_t most, int64_t others) {
+  const int64_t threads = thread_count();
+  while (least < most && least * others % threads && least * others < 8 * threads) ++least;
+  return least;
+}
+
+}  // namespace rdfml::RDFML_ISA

@@ -1,0 +1,227 @@
+#include "common/norm_act.h"
+#include "cuda/channel_sums.cuh"
+
+namespace rdfml {
+namespace {
+
+template <int N>
+using Codes = Pack<uint8_t, N>;
+
+struct Position {
+  int64_t image, row, column;
+
+  __device__ __forceinline__ Position(const ImageShape& shape, int64_t pixel) {
+    const int64_t line = pixel / shape.width;
+    image = line / shape.height;
+    row = line - image * shape.height;
+    column = pixel - line * shape.width;
+  }
+};
+
+template <class T, int N>
+RDFML_KERNEL norm_act_kernel(NormAct a, Columns<N> columns, Partials partials) {
+  using A = Acc<T>;
+  using Values = Pack<A, N>;
+  const T *x = static_cast<const T*>(a.x), *residual = static_cast<const T*>(a.residual);
+  Values sums{}, squares{};
+  if (columns.active()) {
+    const int64_t channel = columns.channel(), step = columns.row_step();
+    const Activation<A> act = a.activation<A>();
+    Norm<A> norms[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      norms[i] = a.norm<A>(channel + i);
+      if (columns.first_row() == 0) a.record(channel + i, norms[i]);
+    }
+    const Values pivots = a.stats ? pivots_from<T, N>(x, a.in.by_channel(), channel) : Values{};
+    const auto measure = [&](const Values& values) {
+      for (int i = 0; i < N; ++i) add_deviation(values[i], pivots[i], sums[i], squares[i]);
+    };
+    const auto input = [&](Values values, int64_t at) {
+      const Values added = residual ? load<N>(residual + at) : Values{};
+      for (int i = 0; i < N; ++i) values[i] = norms[i](values[i]) + added[i];
+      return values;
+    };
+    for (int64_t pixel = columns.first_row(); pixel < a.out.pixels(); pixel += step) {
+      const int64_t to = pixel * a.in.channels + channel;
+      Values best{};
+      Codes<N> codes{};
+      if (a.pool.active()) {
+        const Position own(a.out, pixel);
+        const Interval rows = a.pool.inputs(own.row, a.in.height);
+        const Interval across = a.pool.inputs(own.column, a.in.width);
+        for (int64_t row = rows.begin; row < rows.end; ++row) {
+          for (int64_t column = across.begin; column < across.end; ++column) {
+            const int64_t at = a.in.pixel(own.image, row, column) + channel;
+            const Values z = input(load<N>(x + at), at);
+            const bool first = row == rows.begin && column == across.begin;
+            const int place =
+                a.pool.place(row, own.row) * a.pool.size + a.pool.place(column, own.column);
+            for (int i = 0; i < N; ++i) {
+              codes[i] = first || z[i] > best[i] ? place : codes[i];
+              best[i] = first || z[i] > best[i] || z[i] != z[i] ? z[i] : best[i];
+            }
+          }
+        }
+      } else {
+        const Values values = load<N>(x + to);
+        measure(values);
+        best = input(values, to);
+      }
+      for (int i = 0; i < N; ++i) {
+        codes[i] |= act.template code<int>(best[i]);
+        best[i] = act(best[i]);
+      }
+      store<N>(static_cast<T*>(a.y) + to, best);
+      if (a.codes) *reinterpret_cast<Codes<N>*>(a.codes + to) = codes;
+    }
+    if (a.stats && a.pool.active()) {  // Windows may overlap, and may leave pixels out.
+      for (int64_t pixel = columns.first_row(); pixel < a.in.pixels(); pixel += step) {
+        measure(load<N>(x + pixel * a.in.channels + channel));
+      }
+    }
+  }
+  if (a.stats) write_partials(columns, sums, squares, partials);
+}
+
+// The gradient that reaches the sum of BatchNorm's output and the residual.
+template <class T, int N>
+struct Incoming {
+  using A = Acc<T>;
+  using Values = Pack<A, N>;
+  int64_t channel;
+  Values mean, scale, bias;
+
+  __device__ __forceinline__ Incoming(const NormActBackward& a, int64_t channel)
+      : channel(channel),
+        mean(load<N>(static_cast<const A*>(a.table) + channel)),
+        scale(load<N>(static_cast<const A*>(a.table) + a.in.channels + channel)),
+        bias(load<N>(static_cast<const A*>(a.table) + 2 * a.in.channels + channel)) {}
+
+  __device__ __forceinline__ Values at(const NormActBackward& a, int64_t pixel,
+                                       const Values& x) const {
+    const Activation<A> act = a.activation<A>();
+    const T* grad_y = static_cast<const T*>(a.grad_y);
+    const auto codes_at = [&](int64_t at) {
+      return a.codes ? *reinterpret_cast<const Codes<N>*>(a.codes + at) : Codes<N>{};
+    };
+    if (!a.pool.active()) {
+      Values grad = load<N>(grad_y + pixel * a.in.channels + channel);
+      const Codes<N> codes = codes_at(pixel * a.in.channels + channel);
+      for (int i = 0; i < N; ++i) {
+        const A z = Norm<A>{mean[i], scale[i], bias[i], 0}(x[i]);
+        grad[i] = act.gradient(grad[i], a.codes || !a.x ? codes[i] : act.template code<int>(z));
+      }
+      return grad;
+    }
+    const Position own(a.in, pixel);
+    const Interval rows = a.pool.windows(own.row, a.out.height);
+    const Interval across = a.pool.windows(own.column, a.out.width);
+    Values total{};
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t column = across.begin; column < across.end; ++column) {
+        const int64_t window = a.out.pixel(own.image, row, column) + channel;
+        const Values grad = load<N>(grad_y + window);
+        const Codes<N> codes = codes_at(window);
+        const int place =
+            a.pool.place(own.row, row) * a.pool.size + a.pool.place(own.column, column);
+        for (int i = 0; i < N; ++i) {
+          total[i] += (codes[i] & kWinnerBits) == place ? act.gradient(grad[i], codes[i]) : 0;
+        }
+      }
+    }
+    return total;
+  }
+};
+
+template <class T, int N>
+RDFML_KERNEL affine_sums_kernel(NormActBackward a, Columns<N> columns, Partials partials) {
+  Pack<Acc<T>, N> by_scale{}, by_bias{};
+  if (columns.active()) {
+    const Incoming<T, N> incoming(a, columns.channel());
+    const int64_t step = columns.row_step();
+    for (int64_t pixel = columns.first_row(); pixel < a.in.pixels(); pixel += step) {
+      const auto x = load<N>(static_cast<const T*>(a.x) + pixel * a.in.channels + incoming.channel);
+      const auto grad = incoming.at(a, pixel, x);
+      for (int i = 0; i < N; ++i) {
+        by_scale[i] += grad[i] * (x[i] - incoming.mean[i]);
+        by_bias[i] += grad[i];
+      }
+    }
+  }
+  write_partials(columns, by_scale, by_bias, partials);
+}
+
+// A block a channel.
+template <class A>
+RDFML_KERNEL finish_affine_kernel(NormActBackward a, Partials partials, double* all_grad_stats) {
+  const double by_scale = partials.total(0, blockIdx.x), by_bias = partials.total(1, blockIdx.x);
+  if (threadIdx.x == 0) a.finish<A>(blockIdx.x, by_scale, by_bias, all_grad_stats);
+}
+
+template <class T, int N>
+RDFML_KERNEL norm_act_backward_kernel(NormActBackward a, Columns<N> columns,
+                                      const double* grad_stats) {
+  using A = Acc<T>;
+  if (!columns.active()) return;
+  const Incoming<T, N> incoming(a, columns.channel());
+  const int64_t channel = incoming.channel, step = columns.row_step();
+  MomentLine<A> lines[N] = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (grad_stats)
+      lines[i] = moment_line<A>(a.stats, grad_stats, 1, a.in.by_channel(), channel + i);
+  }
+  for (int64_t pixel = columns.first_row(); pixel < a.in.pixels(); pixel += step) {
+    const int64_t at = pixel * a.in.channels + channel;
+    const auto x = a.x ? load<N>(static_cast<const T*>(a.x) + at) : Pack<A, N>{};
+    auto grad = incoming.at(a, pixel, x);
+    if (a.grad_residual) store<N>(static_cast<T*>(a.grad_residual) + at, grad);
+    for (int i = 0; i < N; ++i) {
+      grad[i] = grad[i] * incoming.scale[i] + (grad_stats ? lines[i](x[i]) : 0);
+    }
+    if (a.grad_x) store<N>(static_cast<T*>(a.grad_x) + at, grad);
+  }
+}
+
+template <class T, int N>
+void forward(const NormAct& a, Context& context) {
+  const Columns<N> columns(a.in.pixels(), a.in.channels);
+  const Partials partials(context, a.in.channels, a.stats ? columns.parts : 0);
+  start(norm_act_kernel<T, N>, columns.blocks(), context, a, columns, partials);
+  if (!a.stats) return;
+  start(finish_moments_kernel<T>, a.in.channels, context, static_cast<const T*>(a.x),
+        a.in.by_channel(), partials, a.stats);
+}
+
+template <class T, int N>
+void backward(const NormActBackward& a, Context& context) {
+  const Columns<N> columns(a.in.pixels(), a.in.channels);
+  double* all_grad_stats = a.training ? context.scratch<double>(2 * a.in.channels) : nullptr;
+  if (a.grad_affine) {
+    const Partials partials(context, a.in.channels, columns.parts);
+    start(affine_sums_kernel<T, N>, columns.blocks(), context, a, columns, partials);
+    start(finish_affine_kernel<Acc<T>>, a.in.channels, context, a, partials, all_grad_stats);
+  }
+  if (!a.grad_x && !a.grad_residual) return;
+  start(norm_act_backward_kernel<T, N>, columns.blocks(), context, a, columns,
+        a.training ? all_grad_stats : a.grad_stats);
+}
+
+}  // namespace
+
+template <>
+void launch(const NormAct& a, Context& context) {
+  dispatch_packed(
+      a.dtype, {a.in.channels}, {a.x, a.residual, a.y, a.codes},
+      [&](auto type, auto width) { forward<decltype(type), decltype(width)::value>(a, context); });
+}
+
+template <>
+void launch(const NormActBackward& a, Context& context) {
+  dispatch_packed(
+      a.dtype, {a.in.channels}, {a.grad_y, a.x, a.table, a.codes, a.grad_x, a.grad_residual},
+      [&](auto type, auto width) { backward<decltype(type), decltype(width)::value>(a, context); });
+}
+
+}  // namespace rdfml
