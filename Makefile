@@ -3,6 +3,8 @@ PYTHON ?= python3
 # Tests start many processes, each of which would otherwise compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
+# Tests need one architecture, to show that the CUDA kernels build. Its PTX runs on later cards.
+export TORCH_CUDA_ARCH_LIST ?= 7.5+PTX
 NATIVE_SOURCES := $(shell find csrc -type f)
 
 .PHONY: demo test lint format docs wheel gpu-check
@@ -47,7 +49,7 @@ $(BIN)/pip:
 # Without isolation, torch is installed once and rebuilds are incremental.
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install -q --no-compile --no-build-isolation -Cbuild-dir=build
 
-.venv/.built: .venv/.tools CMakeLists.txt $(NATIVE_SOURCES)
+.venv/.built: .venv/.tools CMakeLists.txt cmake/cuda.cmake $(NATIVE_SOURCES)
 	$(INSTALL) -e .
 	touch $@
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from toys import shapes
 
 import rdfml_ext as rx
-from rdfml_ext.ops._backend import absent_because
+from rdfml_ext.ops._backend import why_absent
 
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses
@@ -42,8 +42,8 @@ def device(request):
 @pytest.fixture
 def native(device):
     """With RDFML_BACKEND=native, absent kernels fail the test instead of skipping it."""
-    if absent_because[device.type] and os.environ.get("RDFML_BACKEND") != "native":
-        pytest.skip(absent_because[device.type])
+    if why_absent(device.type) and os.environ.get("RDFML_BACKEND") != "native":
+        pytest.skip(why_absent(device.type))
     with rx.use_backend("native"):
         yield
 

@@ -1,9 +1,11 @@
 """What `test_pretend_device.py` runs, each in a process of its own."""
 
 import copy
+import functools
 
 import torch
 from pretend_device import counting, pretend_device
+from torch import nn
 from toys import shapes, tiny
 
 import rdfml_ext as rx
@@ -39,19 +41,62 @@ def trains_and_resumes(name, pool_folder, out):
 
 def steps_wait_once(pool_folder):
     pool, data = _inputs(pool_folder)
-    quiet = {
-        "distill": {"rounds": 1, "robust_weight": 1},
-        "teapot": {"task_budget": 2},
-        "resistance": {"attack": "n-fgsm"},
-    }
+    quiet = [
+        ("distill", {"rounds": 1, "robust_weight": 1}),
+        ("teapot", {"task_budget": 2}),
+        ("resistance", {"attack": "n-fgsm"}),
+        ("resistance", {"attack": "pgd", "attack_steps": 2}),
+    ]
     with pretend_device() as device:
-        for name, changes in quiet.items():
+        for name, changes in quiet:
             method = tiny(name, pool, data, changes, device=device, val=None)
             for _ in range(3):
                 method.step()
             with counting() as counts:
                 method.step()
             assert counts.syncs.total() == 1, (name, counts.syncs)
+
+
+def _count(work):
+    for _ in range(3):
+        with counting() as counts:
+            work()
+    return counts
+
+
+def keeps_to_the_launch_budgets():
+    torch.set_num_threads(1)
+    pool = rx.ModelPool(rx.Teacher(rx.nn.Conv4(4, 5), input_size=32) for _ in range(16))
+    brief = {"anchors": 66, "images_per_round": 8, "labellers": 2, "batch": 4}
+    config = rx.PoolDistillation.preset().replace(brief)
+    with pretend_device() as device:
+        jobs = [(teacher, teacher) for teacher in range(16)]
+        inversion = rx.inversion.Recovery(per_class=1).prepare(pool, jobs, 32, device, "auto")
+        distillation = rx.PoolDistillation(pool, images="shapes", config=config, device=device)
+        for work, launches, waits in (inversion.step, 250, 0), (distillation.step, 150, 1):
+            counts = _count(work)
+            assert counts.launches.total() <= launches, counts.launches
+            assert counts.syncs.total() == waits, counts.syncs
+
+        layers = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
+        plain = nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+        x, grad = (
+            torch.rand(2, 8, n, n).to(device, memory_format=torch.channels_last) for n in (8, 4)
+        )
+
+        def run(block, training, backward):
+            block.train(training).requires_grad_(training).zero_grad()
+            y = block(x.detach().requires_grad_(backward))
+            if backward:
+                y.backward(grad)
+
+        for mode in (True, True), (False, True), (False, False):
+            ours, theirs = (
+                _count(functools.partial(run, block, *mode)).launches
+                for block in (rx.nn.fuse(plain), plain)
+            )
+            assert "rdfml::norm_act" in ours
+            assert ours.total() <= theirs.total(), (ours, theirs)
 
 
 def scores_classifies_and_attacks(pool_folder, out):

@@ -9,9 +9,9 @@
 It refuses an op on CPU and device tensors together (but for 0-dim inputs, indices and copies), a
 CPU generator for a device tensor, and `.numpy()`.
 
-A launch is an op on the device that is neither a view nor a bare allocation. A copy, a foreach op
-and an `rdfml` op, which runs its native CPU kernel, are one each. On CUDA some are two or three
-kernels (`rdfml::moments`, cuDNN's), so these are counts of calls, and lower bounds.
+A launch is an op on the device that is neither a view nor a bare allocation. An `rdfml` op runs its
+native CPU kernel, and counts as the CUDA kernels that it would launch. Each of torch's counts as
+one, though some of cuDNN's are several.
 
 A sync is a wait for the device: `.item()` and its kin, a copy in either direction without
 `non_blocking`, a CPU or boolean index, a result whose size depends on values, a linear-algebra
@@ -23,8 +23,8 @@ on the CPU and copies, `Module.to` swaps tensors in place, and backward runs on 
 The device stays registered as the process's accelerator, so give it a process of its own.
 
 Its type is "pretend", so branches on "cuda" are not taken: it computes in float32, without
-autocast's casts; `Recovery` stacks teachers only through `prepare`; and there are no CUDA graphs,
-streams or device generators. It says nothing about time, or about the CUDA kernels themselves.
+autocast's casts; its memory is taken to be 8 GB; and there are no CUDA graphs, streams or device
+generators. It says nothing about time, or about the CUDA kernels themselves.
 """
 
 import functools
@@ -144,7 +144,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
     for counts in _open:
         if not (is_view or name in _FREE or name == "_local_scalar_dense"):
-            counts.launches[f"{op.namespace}::{name}"] += 1
+            counts.launches[f"{op.namespace}::{name}"] += kernels_of(op, args, kwargs)
         if syncs:
             counts.syncs[f"{_caller()} {name}"] += syncs
 
@@ -159,6 +159,25 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return return_and_correct_aliasing(
         op, args, kwargs, tree_map_only(Tensor, DeviceTensor, result)
     )
+
+
+def kernels_of(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """ops/test_launches.py holds these numbers to the emulated CUDA source."""
+    if op.namespace != "rdfml":
+        return 1
+    given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+    match op.overloadpacket.__name__:
+        case "norm_act":
+            return 3 if given["training"] else 1 + given["with_stats"]
+        case "norm_act_backward":
+            reduces = given["training"] or given["for_affine"]
+            return 2 * reduces + (given["for_x"] or given["for_residual"])
+        case "proto_backward":
+            return 2 + given["labels"].is_floating_point()
+        case "pgd_step" | "pgd_step_into":  # An L2 step of large images takes more.
+            return 1
+        case name:
+            return {"moments": 2, "bn_stat_loss": 3, "moments_backward": 1, "proto": 2}[name]
 
 
 def _check_one_device(op: Any, name: str, named: dict[str, Any]) -> None:

@@ -7,15 +7,21 @@ namespace {
 // A query is read once for this many classes, which makes the usual 5-way task one pass.
 constexpr int kClassTile = 5;
 
-// A block a class.
+// Lanes that lie side by side along the features, where the others of a warp share out the rows.
+constexpr int kAcross = 4, kDown = kWarp / kAcross;
+
+// `parts` warps a class. The cosine needs a whole prototype's norm, and so one block a class.
 template <class T, int N>
-RDFML_KERNEL class_mean_kernel(ProtoForward a) {
+RDFML_KERNEL class_mean_kernel(ProtoForward a, int64_t parts) {
   using A = Acc<T>;
   const ProtoShape shape = a.shape;
-  const int64_t b = blockIdx.x / shape.ways, k = blockIdx.x % shape.ways;
+  const int64_t own = thread_in_grid() / (parts * kWarp),
+                first = thread_in_grid() % (parts * kWarp);
+  if (own >= shape.batch * shape.ways) return;
+  const int64_t b = own / shape.ways, k = own % shape.ways;
   const Membership members = a.members;
   A squares = 0, size = 0;
-  for (int64_t d = threadIdx.x * N; d < shape.features; d += kThreads * N) {
+  for (int64_t d = first * N; d < shape.features; d += parts * kWarp * N) {
     // Summing differences from the first member keeps the digits of values far from zero.
     Pack<A, N> pivot{}, mean{};
     bool is_first = true;
@@ -36,9 +42,9 @@ RDFML_KERNEL class_mean_kernel(ProtoForward a) {
       mean[i] = pivot[i] + mean[i] * share;
       squares += mean[i] * mean[i];
     }
-    store<N>(static_cast<A*>(a.prototypes) + blockIdx.x * shape.features + d, mean);
+    store<N>(static_cast<A*>(a.prototypes) + own * shape.features + d, mean);
   }
-  if (threadIdx.x == 0) a.scales_of<A>(b).sizes[k] = size;
+  if (first == 0) a.scales_of<A>(b).sizes[k] = size;
   if (a.metric != Metric::Cosine) return;
   const A norm = inverse_norm(static_cast<A>(block_sum(squares)));
   if (threadIdx.x == 0) a.scales_of<A>(b).of_prototypes[k] = norm;
@@ -106,27 +112,32 @@ RDFML_KERNEL grad_query_kernel(ProtoBackward a) {
   store<N>(static_cast<T*>(a.grad_query) + thread_in_grid() * N, grad);
 }
 
-// A thread sums a prototype's gradient over all queries, and hands it to the class's members.
-// Under soft labels it leaves that to the next kernel, by way of `grad_sums`.
+// A warp sums some features of a prototype's gradient over all queries, and hands them to the
+// class's members. Under soft labels it leaves that to the next kernel, by way of `grad_sums`.
 template <class T, int N, bool Product>
 RDFML_KERNEL grad_support_kernel(ProtoBackward a, Acc<T>* grad_sums) {
   using A = Acc<T>;
   const ProtoShape shape = a.shape;
-  const Place at(thread_in_grid() * N, shape.ways, shape.features);
-  if (at.b >= shape.batch) return;
-  const auto p = load<N>(static_cast<const A*>(a.prototypes) + thread_in_grid() * N);
+  const int64_t lane = threadIdx.x % kWarp, share_of_rows = lane / kAcross;
+  const int64_t element = (thread_in_grid() / kWarp * kAcross + lane % kAcross) * N;
+  const Place at(element, shape.ways, shape.features);
+  const bool active = at.b < shape.batch;
   Pack<A, N> grad{}, unused{};
-#pragma unroll 4
-  for (int64_t q = 0; q < shape.queries; ++q) {
-    const auto query = load<N>(a.query.row<T>(at.b, q) + at.d);
-    const auto weights = pair_weights<A>(a, at.b, q, at.own);
-    for (int i = 0; i < N; ++i)
-      add_pair_gradient<Product>(weights, query[i], p[i], unused[i], grad[i]);
+  if (active) {
+    const auto p = load<N>(static_cast<const A*>(a.prototypes) + element);
+    for (int64_t q = share_of_rows; q < shape.queries; q += kDown) {
+      const auto query = load<N>(a.query.row<T>(at.b, q) + at.d);
+      const auto weights = pair_weights<A>(a, at.b, q, at.own);
+      for (int i = 0; i < N; ++i)
+        add_pair_gradient<Product>(weights, query[i], p[i], unused[i], grad[i]);
+    }
   }
+  for (int i = 0; i < N; ++i) grad[i] = warp_sum(grad[i], kAcross);
+  if (!active) return;
   const A share = inverse_size(a, a.scales_of<A>(at.b).sizes[at.own]);
   for (int i = 0; i < N; ++i) grad[i] *= share;
-  if (grad_sums) return store<N>(grad_sums + thread_in_grid() * N, grad);
-  for (int64_t s = 0; s < shape.supports; ++s) {
+  if (grad_sums && share_of_rows == 0) store<N>(grad_sums + element, grad);
+  for (int64_t s = share_of_rows; !grad_sums && s < shape.supports; s += kDown) {
     const int64_t label = a.members.label(at.b, s);
     T* out = static_cast<T*>(a.grad_support) + (at.b * shape.supports + s) * shape.features + at.d;
     if (label == at.own) store<N>(out, grad);
@@ -169,8 +180,7 @@ RDFML_KERNEL grad_soft_kernel(ProtoBackward a, const Acc<T>* grad_sums) {
 
 template <>
 void launch(const ProtoForward& a, Context& context) {
-  const int64_t classes = a.shape.batch * a.shape.ways,
-                blocks = ceil_div(a.shape.batch * a.shape.queries, kWarps);
+  const int64_t classes = a.shape.batch * a.shape.ways;
   dispatch_packed(
       a.dtype,
       {a.shape.features, a.support.batch_stride, a.support.row_stride, a.query.batch_stride,
@@ -178,9 +188,12 @@ void launch(const ProtoForward& a, Context& context) {
       {a.support.data, a.query.data, a.prototypes}, [&](auto type, auto width) {
         using T = decltype(type);
         constexpr int N = decltype(width)::value;
-        start(class_mean_kernel<T, N>, classes, context, a);
-        start(is_product(a.metric) ? logits_kernel<T, N, true> : logits_kernel<T, N, false>, blocks,
-              context, a);
+        const bool cosine = a.metric == Metric::Cosine;
+        const int64_t parts = cosine ? kWarps : ceil_div(a.shape.features, kWarp * N);
+        start(class_mean_kernel<T, N>, cosine ? Grid(classes) : Grid::of_warps(classes * parts),
+              context, a, parts);
+        start(is_product(a.metric) ? logits_kernel<T, N, true> : logits_kernel<T, N, false>,
+              Grid::of_warps(a.shape.batch * a.shape.queries), context, a);
       });
 }
 
@@ -199,11 +212,11 @@ void launch(const ProtoBackward& a, Context& context) {
         Acc<T>* grad_sums =
             a.members.shares ? context.scratch<Acc<T>>(packs * a.shape.ways * N) : nullptr;
         start(product ? grad_query_kernel<T, N, true> : grad_query_kernel<T, N, false>,
-              ceil_div(packs * a.shape.queries, kThreads), context, a);
+              Grid::of_warps(ceil_div(packs * a.shape.queries, kWarp)), context, a);
         start(product ? grad_support_kernel<T, N, true> : grad_support_kernel<T, N, false>,
-              ceil_div(packs * a.shape.ways, kThreads), context, a, grad_sums);
+              Grid::of_warps(ceil_div(packs * a.shape.ways, kAcross)), context, a, grad_sums);
         if (grad_sums)
-          start(grad_soft_kernel<T, N>, ceil_div(a.shape.batch * a.shape.supports, kWarps), context,
+          start(grad_soft_kernel<T, N>, Grid::of_warps(a.shape.batch * a.shape.supports), context,
                 a, grad_sums);
       });
 }

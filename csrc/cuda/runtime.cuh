@@ -21,14 +21,27 @@ constexpr int64_t kMostBlocks = 2048;
 // Loads by one thread, over which its set-up and its share of a reduction are spread.
 constexpr int64_t kLeastLoads = 4;
 
+struct Grid {
+  int64_t blocks;
+  int threads;
+
+  Grid(int64_t blocks, int threads = kThreads) : blocks(blocks), threads(threads) {}
+
+  // For a kernel whose warps share nothing. Few of them get a block each, and so spread over the
+  // whole card.
+  static Grid of_warps(int64_t warps) {
+    return warps <= kMostBlocks ? Grid(warps, kWarp) : Grid(ceil_div(warps, kWarps));
+  }
+};
+
 template <class... Parameters, class... Arguments>
-void start(void (*kernel)(Parameters...), int64_t blocks, Context& context,
-           Arguments... arguments) {
-  if (blocks == 0) return;
-  if (blocks > INT32_MAX) throw std::invalid_argument("the input is too large for one CUDA launch");
+void start(void (*kernel)(Parameters...), Grid grid, Context& context, Arguments... arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX)
+    throw std::invalid_argument("the input is too large for one CUDA launch");
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(kThreads);
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
   config.stream = static_cast<cudaStream_t>(context.stream);
   cudaLaunchKernelEx(&config, kernel, arguments...);
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
@@ -86,13 +99,14 @@ void dispatch_packed(DType dtype, std::initializer_list<int64_t> lengths,
 }
 
 __device__ __forceinline__ int64_t thread_in_grid() {
-  return int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
-// Every lane gets the sum.
+// Every lane gets the sum over the lanes that are a multiple of `stride` from it.
 template <class A>
-__device__ __forceinline__ A warp_sum(A value) {
-  for (int gap = kWarp / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(0xffffffff, value, gap);
+__device__ __forceinline__ A warp_sum(A value, int stride = 1) {
+  for (int gap = kWarp / 2; gap >= stride; gap /= 2)
+    value += __shfl_xor_sync(0xffffffff, value, gap);
   return value;
 }
 

@@ -17,3 +17,7 @@ def test_a_training_step_waits_for_the_device_once(pool_folder):
 
 def test_scoring_classifying_and_attacking_match_the_cpu(pool_folder, tmp_path):
     assert exit_codes(on.scores_classifies_and_attacks, pool_folder, tmp_path / "saved") == [0]
+
+
+def test_steps_and_fused_blocks_keep_to_their_budgets_of_launches():
+    assert exit_codes(on.keeps_to_the_launch_budgets) == [0]

@@ -1,9 +1,12 @@
+from contextlib import contextmanager
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import rdfml_ext as rx
-from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery, critics
+from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery, critics, graphs
 
 
 @pytest.mark.parametrize(
@@ -46,7 +49,7 @@ def test_stacked_teachers_judge_as_they_do_alone(pool, device):
         logits, losses = critic(images)
         results.append(
             (
-                logits,
+                list(logits),
                 losses,
                 torch.autograd.grad(losses.sum() + sum(map(torch.sum, logits)), images),
             )
@@ -73,6 +76,35 @@ def test_a_cuda_graph_reaches_the_loss_of_eager_steps(pool):
     eager.run()
     graphed.run(cuda_graph=True)
     torch.testing.assert_close(graphed.best_loss, eager.best_loss, rtol=0.05, atol=0)
+
+
+def test_tasks_inverted_together_end_as_they_do_alone(pool, device):
+    recovery, jobs = Recovery(PyramidImages(steps=3), per_class=2), [(0, 5), (1, 6)]
+    together, *alone = (
+        recovery.prepare(pool, own, 16, device, "float32").run()
+        for own in (jobs, jobs[:1], jobs[1:])
+    )
+    assert (together - torch.cat(alone)).abs().mean() < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:going on without")
+@pytest.mark.parametrize("captures", [True, False])
+def test_a_graph_is_captured_on_its_warm_up_stream_or_done_without(captures, monkeypatch):
+    cuda, ran = mock.MagicMock(), []
+
+    @contextmanager
+    def graph(graph, stream, **_):
+        assert cuda.stream.call_args.args == (stream,)
+        yield
+        ran.pop()  # A captured step does not run.
+        if not captures:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        graph.replay = lambda: ran.append("replayed")
+
+    cuda.graph = graph
+    monkeypatch.setattr(graphs, "torch", mock.Mock(cuda=cuda))
+    graphs.repeat_as_graph(lambda: ran.append("eager"), 10, None)
+    assert ran == ["eager"] * 3 + ["replayed" if captures else "eager"] * 7
 
 
 def test_without_batchnorm_recovery_warns_once(monkeypatch):

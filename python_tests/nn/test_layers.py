@@ -11,6 +11,7 @@ import rdfml_ext as rx
 from rdfml_ext.nn.augment import Jitter, fade_colours, mix_images
 from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.nn.generator import ConditionalGenerator, UpsampleConv
+from rdfml_ext.nn.preprocess import resize
 
 
 def test_training_with_and_without_the_kernels_ends_alike(native, device):
@@ -92,3 +93,10 @@ def test_a_global_hook_sees_the_layers_of_fused_blocks():
     with nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(type(m))):
         rx.nn.Conv4(4, input_size=16).eval()(torch.rand(2, 3, 16, 16))
     assert seen.count(nn.Conv2d) == seen.count(nn.BatchNorm2d) == 4
+
+
+def test_shrinking_by_a_large_factor_avoids_the_kernel_that_cuda_refuses(device, monkeypatch):
+    images = torch.rand(1, 3, 403, 403)
+    expected = F.interpolate(images, (4, 4), mode="bilinear", antialias=True)
+    monkeypatch.delattr(F, "interpolate")
+    torch.testing.assert_close(resize(images.to(device), 4).cpu(), expected)

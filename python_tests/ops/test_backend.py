@@ -4,10 +4,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 import rdfml_ext as rx
+from rdfml_ext.cli import main
+from rdfml_ext.ops import _backend
 from rdfml_ext.ops._backend import extension
 
 
@@ -35,9 +39,14 @@ def test_the_reference_has_the_same_signature(name):
     )
 
 
-def test_importing_is_light_and_obeys_the_environment():
+def test_importing_is_light_leaves_cuda_alone_and_obeys_the_environment():
     heavy = "{'torchvision', 'matplotlib', 'typer', 'click', 'jinja2', 'timm', 'transformers'}"
-    code = f"import sys, rdfml_ext as rx; print(rx.ops.backend(), {heavy} & set(sys.modules))"
+    code = f"""if True:
+        import sys, torch
+        torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = None
+        import rdfml_ext as rx
+        print(rx.ops.backend(), {heavy} & set(sys.modules))
+    """
     assert python(code, RDFML_BACKEND="reference").stdout == "reference set()\n"
 
 
@@ -55,3 +64,18 @@ def test_a_binary_that_does_not_load_gives_one_warning_and_the_reference(native,
     assert result.stderr.count("slower PyTorch fallbacks") == 1
     assert result.stdout.startswith("4.0\n")
     assert "reference (the compiled kernels did not load" in result.stdout
+
+
+def test_a_card_that_the_binary_has_no_code_for_is_tried_once(native, monkeypatch, capsys):
+    launch = mock.Mock(side_effect=RuntimeError("no kernel image is available"))
+    cuda = mock.Mock(device_count=lambda: 1, get_device_capability=lambda _: (6, 1))
+    card = mock.Mock(cuda=cuda, device=torch.device, **{"ops.rdfml.moments": launch})
+    monkeypatch.setattr(_backend, "torch", card)
+    monkeypatch.setattr(_backend, "_library", lambda *_: Path(__file__))
+    monkeypatch.setattr(_backend, "absent_because", {"cpu": None})
+    monkeypatch.setattr(torch, "cuda", cuda)
+    with rx.use_backend("auto"), pytest.warns(UserWarning, match="fallbacks") as caught:
+        found = [rx.ops.backend("cuda:0"), rx.ops.backend("cuda:0"), main(["info"])]
+    assert found == ["reference", "reference", 0]
+    assert launch.call_count == len(caught) == 1
+    assert "TORCH_CUDA_ARCH_LIST=6.1" in capsys.readouterr().out

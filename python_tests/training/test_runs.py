@@ -149,10 +149,11 @@ def test_pretraining_resumes_with_the_models_that_are_missing(data, tmp_path):
 
 @pytest.mark.parametrize("shape", [(8, 30), (30, 8)], ids=str)
 def test_muon_evens_out_singular_values(shape):
-    values = torch.linalg.svdvals(
-        orthogonalise(torch.randn(shape) * torch.logspace(0, -1, shape[1]))
-    )
+    matrix = torch.randn(shape) * torch.logspace(0, -1, shape[1])
+    [alone], [padded, _] = orthogonalise([matrix]), orthogonalise([matrix, torch.randn(12, 40)])
+    values = torch.linalg.svdvals(alone)
     assert 0.6 < values.min() <= values.max() < 1.25
+    torch.testing.assert_close(padded, alone, atol=1e-4, rtol=0)
 
 
 def test_the_vote_to_stop_is_on_the_gpu_where_the_group_has_no_cpu_backend(monkeypatch):

@@ -34,6 +34,13 @@ def device_of(module: nn.Module, default: Device = "cpu") -> torch.device:
     return torch.device(default) if first is None else first.device
 
 
+def memory_of(device: torch.device) -> int:
+    """An accelerator's bytes. Not the free ones, so that a run does not depend on its neighbours."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return 8 << 30
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor's copy, made without waiting for the device. That takes pinned memory."""
     if tensor.device == device:

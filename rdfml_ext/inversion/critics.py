@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +11,13 @@ from torch import Tensor, nn
 
 from rdfml_ext.nn import BNStatLoss, Conv4
 from rdfml_ext.nn.block import ConvBlock
+from rdfml_ext.nn.preprocess import resize
 from rdfml_ext.ops.norm_act import norm_act
 from rdfml_ext.ops.reference import BatchNorm, Tail
 from rdfml_ext.pool.frozen import FrozenTeacher
 
 # (T, N, 3, H, W) images to each teacher's (N, classes) logits and the (T,) BN-statistic losses.
-Critic = Callable[[Tensor], tuple[Sequence[Tensor], Tensor]]
+Critic = Callable[[Tensor], tuple[Tensor | Sequence[Tensor], Tensor]]
 
 _NO_BN = "a teacher has no BatchNorm statistics; its images are recovered with image priors instead"
 # Mean steps between neighbouring pixels are near 0.1 in photographs, so this weight puts the
@@ -56,48 +59,51 @@ def one_by_one(teachers: Sequence[FrozenTeacher]) -> Critic:
 
 
 def can_stack(teachers: Sequence[FrozenTeacher]) -> bool:
-    if len(teachers) < 2 or any(type(teacher.model) is not Conv4 for teacher in teachers):
+    def layout(teacher: FrozenTeacher) -> Any:
+        shapes = [tensor.shape for tensor in teacher.state_dict().values()]
+        layers = [(type(m), getattr(m, "eps", None)) for m in teacher.modules()]
+        return teacher.preprocess.size, teacher.preprocess.bgr, shapes, layers
+
+    first = teachers[0]
+    if len(teachers) < 2 or type(first.model) is not Conv4 or first.preprocess.channels != 3:
         return False
-    layouts = [(t.preprocess.size, [p.shape for p in t.parameters()]) for t in teachers]
-    return all(layout == layouts[0] for layout in layouts)
+    plain = type(first.model.classifier) is nn.Linear and first.model.classifier.bias is not None
+    return plain and all(layout(teacher) == layout(first) for teacher in teachers[1:])
 
 
 class Stacked:
     """Conv4 teachers of one shape as a single grouped network: one launch a layer for all."""
 
     def __init__(self, teachers: Sequence[FrozenTeacher]) -> None:
-        self.teachers = teachers
-        blocks = [
-            [m for m in teacher.modules() if isinstance(m, ConvBlock)] for teacher in teachers
-        ]
-        self.layers = [
-            (
-                {
-                    key: torch.cat([b.state_dict()[key] for b in layer])
-                    for key, t in layer[0].state_dict().items()
-                    if t.dim()
-                },
-                layer[0].bn.eps,
-            )
-            for layer in zip(*blocks, strict=True)
-        ]
-        self.heads: list[nn.Module] = [
-            teacher.model.get_submodule("classifier") for teacher in teachers
-        ]
+        def joined(name: str) -> Tensor:
+            return torch.cat([attrgetter(name)(teacher.model) for teacher in teachers])
 
-    def __call__(self, images: Tensor) -> tuple[Sequence[Tensor], Tensor]:
-        count = len(self.teachers)
-        x = torch.cat([t.preprocess(own) for t, own in zip(self.teachers, images, strict=True)], 1)
-        x = x.contiguous(memory_format=torch.channels_last)
-        losses = []
-        for layer, eps in self.layers:
-            x = F.conv2d(x, layer["conv.weight"], layer["conv.bias"], padding=1, groups=count)
-            running = layer["bn.running_mean"], layer["bn.running_var"]
-            norm = BatchNorm(layer["bn.weight"], layer["bn.bias"], *running, eps=eps)
+        self.count, self.preprocess = len(teachers), teachers[0].preprocess
+        self.mean, self.std = (
+            torch.cat([getattr(t.preprocess, name).expand(3, 1, 1) for t in teachers])
+            for name in ("mean", "std")
+        )
+        self.blocks = []
+        for name, block in teachers[0].model.named_modules():
+            if isinstance(block, ConvBlock):
+                weight = joined(f"{name}.conv.weight").contiguous(memory_format=torch.channels_last)
+                scale, shift, mean, var = (
+                    joined(f"{name}.bn.{key}") for key in BatchNorm._fields[:4]
+                )
+                norm = BatchNorm(scale, shift, mean, var, eps=block.bn.eps)
+                self.blocks.append(
+                    (weight, joined(f"{name}.conv.bias"), norm, torch.stack([mean, var]))
+                )
+        self.weight = joined("classifier.weight").unflatten(0, (self.count, -1)).mT
+        self.bias = joined("classifier.bias").view(self.count, 1, -1)
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        x = resize(images.flatten(0, 1), self.preprocess.size).unflatten(0, images.shape[:2])
+        x = (x.flip(2) if self.preprocess.bgr else x).transpose(0, 1).flatten(1, 2)
+        x, losses = ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last), []
+        for weight, bias, norm, targets in self.blocks:
+            x = F.conv2d(x, weight, bias, padding=1, groups=self.count)
             x, stats = norm_act(x, norm, tail=Tail(slope=0.0, window=2), with_stats=True)
-            gaps = (stats - torch.stack(running)).view(2, count, -1)
-            losses.append(torch.linalg.vector_norm(gaps, dim=2))
-        logits = [
-            head(own.flatten(1)) for head, own in zip(self.heads, x.chunk(count, 1), strict=True)
-        ]
-        return logits, torch.cat(losses).sum(0).float()
+            losses.append((stats - targets).view(2, self.count, -1).norm(dim=2))
+        features = x.reshape(len(x), self.count, -1).transpose(0, 1)
+        return torch.baddbmm(self.bias, features, self.weight), torch.cat(losses).sum(0).float()

@@ -1,5 +1,6 @@
 """Ways to parameterise the images that are being recovered."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Protocol, runtime_checkable
 
@@ -128,6 +129,21 @@ class GeneratorImages(Settings):
 IMAGE_MODELS: Registry[ImageModel] = Registry("image model", ImageModel)
 IMAGE_MODELS.add(PyramidImages)
 IMAGE_MODELS.add(GeneratorImages)
+
+
+class _Concatenated(nn.ModuleList):
+    def forward(self) -> Tensor:
+        return torch.cat([module() for module in self])
+
+
+def side_by_side(modules: Sequence[nn.Module]) -> nn.Module:
+    """One module that gives all of their images. It takes them over."""
+    first = modules[0]
+    if len(modules) > 1 and isinstance(first, _Pyramid):  # Its launches then serve them all.
+        levels = zip(*(module.parameters() for module in modules), strict=True)
+        first.grids = nn.ParameterList(torch.cat(grids, 1).detach() for grids in levels)
+        return first
+    return first if len(modules) == 1 else _Concatenated(modules)
 
 
 class _Generated(nn.Module):

@@ -8,13 +8,20 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.devices import Precision, autocast
 from rdfml_ext.inversion.critics import Critic
-from rdfml_ext.inversion.images import ImageModel
+from rdfml_ext.inversion.graphs import WARM_UP, repeat_as_graph
+from rdfml_ext.inversion.images import ImageModel, side_by_side
 from rdfml_ext.nn.augment import Jitter
 
-_GRAPH_WARM_UP = 3  # Eager steps before capture, in which libraries pick and allocate their plans.
 # A BN loss that starts above this, about a Conv4's on noise, is scaled down to it. A published
 # ResNet's can be a thousand times more, which would drown out the class.
 _MOST_BN_LOSS = 50.0
+
+
+def _cross_entropies(logits: Tensor | Sequence[Tensor], targets: Tensor) -> Tensor:
+    if not isinstance(logits, Tensor):
+        return torch.stack(list(map(F.cross_entropy, logits, targets)))
+    each = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    return each.view_as(targets).mean(1)
 
 
 class Inverter:
@@ -38,19 +45,16 @@ class Inverter:
         precision: Precision = "auto",
     ) -> None:
         """`targets` is (T, N); `jitter` has shape (steps, T, N or 1); both are on the device."""
-        self.critic, self.image_models, self.targets, self.jitter = (
-            critic,
-            image_models,
-            targets,
-            jitter,
-        )
+        self.critic, self.targets, self.jitter = critic, targets, jitter
+        self.images = side_by_side(image_models)
         self.bn_weight, self.precision = bn_weight, precision
         device, size = targets.device, jitter.rows.shape[-1]
-        parameters = [
-            parameter for image_model in image_models for parameter in image_model.parameters()
-        ]
         self.optimizer = torch.optim.Adam(
-            parameters, settings.lr, settings.betas, fused=True, capturable=device.type == "cuda"
+            self.images.parameters(),
+            settings.lr,
+            settings.betas,
+            fused=True,
+            capturable=device.type == "cuda",
         )
         self.best = torch.zeros(*targets.shape, 3, size, size, device=device)
         self.best_loss = torch.full((len(targets),), torch.inf, device=device)
@@ -63,9 +67,9 @@ class Inverter:
             t.index_select(0, self.clock)[0] for t in (self.jitter.rows, self.jitter.columns)
         )
         with autocast(self.targets.device, self.precision):
-            images = torch.stack([image_model() for image_model in self.image_models])
+            images = self.images().unflatten(0, self.targets.shape)
             logits, bn_losses = self.critic(Jitter(rows, columns)(images))
-            losses = torch.stack(list(map(F.cross_entropy, logits, self.targets)))
+            losses = _cross_entropies(logits, self.targets)
         torch.where(self.clock == 0, bn_losses.detach().float(), self.first_bn, out=self.first_bn)
         excess = (self.first_bn / _MOST_BN_LOSS).clamp_min(1)
         losses = losses + self.bn_weight * bn_losses / excess
@@ -80,24 +84,9 @@ class Inverter:
 
     def run(self, cuda_graph: bool = False) -> Tensor:
         steps = len(self.jitter.rows)
-        if cuda_graph and self.targets.is_cuda and steps > _GRAPH_WARM_UP:
-            self._run_as_graph(steps)
+        if cuda_graph and self.targets.is_cuda and steps > WARM_UP:
+            repeat_as_graph(self.step, steps, self.targets.device)
         else:
             for _ in range(steps):
                 self.step()
         return self.best
-
-    def _run_as_graph(self, steps: int) -> None:
-        with torch.cuda.device(self.targets.device):
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                for _ in range(_GRAPH_WARM_UP):
-                    self.step()
-            torch.cuda.current_stream().wait_stream(side)
-            graph = torch.cuda.CUDAGraph()
-            self.optimizer.zero_grad()
-            with torch.cuda.graph(graph):
-                self.step()
-            for _ in range(steps - _GRAPH_WARM_UP):
-                graph.replay()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support import ranks
-from rdfml_ext._support.devices import Device, Precision, resolve_device
+from rdfml_ext._support.devices import Device, Precision, memory_of, resolve_device
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import derive_seed, generator, seeded
@@ -21,6 +21,11 @@ from rdfml_ext.inversion.inverter import Inverter
 from rdfml_ext.nn.augment import Jitter
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.pool.pool import require_logits
+
+# What inversion holds for one pixel, with the paper's generator and a Conv4 of 64 channels.
+_BYTES_PER_PIXEL = 4096
+_MOST_STACKED = 64
+_SEED_GROUP = 16  # `recover_images` derives a seed for each so many teachers.
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,9 @@ class Recovery(Settings):
         per_class: Images of each class.
         bn_weight: The weight of the BN-statistic loss beside the cross-entropy.
         flip: Whether mirroring keeps an image's class. Turn it off for text and digits.
-        stack: On a GPU, how many teachers of one shape are inverted as one network.
-        cuda_graph: On a GPU, replay the step as a CUDA graph.
+        stack: On a GPU, how many teachers of one shape are inverted as one network. None is as
+            many as half of its memory holds.
+        cuda_graph: On a GPU, replay the step as a CUDA graph, if it can be captured.
     """
 
     images: ImageModel = field(default_factory=PyramidImages)
@@ -49,8 +55,8 @@ class Recovery(Settings):
     per_class: Size = 20
     bn_weight: NonNegative = 1.0
     flip: bool = True
-    stack: Size = 16
-    cuda_graph: bool = False
+    stack: Size | None = None
+    cuda_graph: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,18 +72,32 @@ class Recovery(Settings):
         precision: Precision = "auto",
     ) -> list[RecoveredTask]:
         """One task from each of `teachers`. Ranks share the work, and all get every task."""
+        jobs = [(teacher, derive_seed(seed, slot)) for slot, teacher in enumerate(teachers)]
+        return self._run(pool, jobs, size, device, precision)
 
-        def work(jobs: Sequence[tuple[int, int]]) -> Iterator[RecoveredTask]:
-            at_once = self.stack if device.type == "cuda" else 1
-            for start in range(0, len(jobs), at_once):
-                group = jobs[start : start + at_once]
+    def _at_once(self, size: int, device: torch.device) -> int:
+        if device.type == "cpu":
+            return 1
+        task = self.ways * self.per_class * size**2 * _BYTES_PER_PIXEL
+        return self.stack or max(1, min(_MOST_STACKED, memory_of(device) // 2 // task))
+
+    def _run(
+        self,
+        pool: ModelPool,
+        jobs: Sequence[tuple[int, int]],
+        size: int,
+        device: torch.device,
+        precision: Precision,
+    ) -> list[RecoveredTask]:
+        def work(mine: Sequence[tuple[int, int]]) -> Iterator[RecoveredTask]:
+            at_once = self._at_once(size, device)
+            for start in range(0, len(mine), at_once):
+                group = mine[start : start + at_once]
                 alike = critics.can_stack([pool.load(teacher, device) for teacher, _ in group])
                 for together in [group] if alike else [[job] for job in group]:
                     yield from self._recover(pool, together, size, device, precision)
 
-        return ranks.share_out(
-            [(t, derive_seed(seed, slot)) for slot, t in enumerate(teachers)], work
-        )
+        return ranks.share_out(jobs, work)
 
     def prepare(
         self,
@@ -134,7 +154,7 @@ class Recovery(Settings):
                 to_bytes(inverter.run(self.cuda_graph)).cpu().unflatten(1, (-1, self.per_class))
             )
         outputs = inverter.targets[:, :: self.per_class].cpu().contiguous()
-        for (teacher, _), loss in zip(jobs, inverter.best_loss, strict=True):
+        for (teacher, _), loss in zip(jobs, inverter.best_loss.cpu(), strict=True):
             if not loss.isfinite():
                 raise InputError(
                     f"{pool[teacher].name}: its loss is never finite, so it cannot be inverted"
@@ -162,11 +182,14 @@ def recover_images(
     """One task from every teacher, as a data set whose labels read "teacher:output"."""
     recovery, device = recovery or Recovery(), resolve_device(device)
     tasks: list[RecoveredTask] = []
-    for start in progress_bar(range(0, len(pool), recovery.stack), "recovering"):
-        teachers = range(len(pool))[start : start + recovery.stack]
-        tasks += recovery(
-            pool, teachers, size, derive_seed(seed, "recover", start), device, precision
-        )
+    group, step = recovery.stack or _SEED_GROUP, max(_SEED_GROUP, recovery._at_once(size, device))
+    seeds = (
+        derive_seed(derive_seed(seed, "recover", t - t % group), t % group)
+        for t in range(len(pool))
+    )
+    jobs = list(enumerate(seeds))
+    for start in progress_bar(range(0, len(pool), step), "recovering"):
+        tasks += recovery._run(pool, jobs[start : start + step], size, device, precision)
     labels = [f"{task.teacher}:{output}" for task in tasks for output in task.outputs.tolist()]
     images = torch.cat([task.images for task in tasks])
     return _RecoveredSet(

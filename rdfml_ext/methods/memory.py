@@ -1,11 +1,13 @@
 """The bank of recovered tasks."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rdfml_ext._support.devices import Device
 from rdfml_ext.data.episodes import distinct_below
 from rdfml_ext.data.images import to_floats
 from rdfml_ext.inversion import RecoveredTask
@@ -14,16 +16,18 @@ _SHOWN_TASKS, _SHOWN_IMAGES = 3, 20
 
 
 class MemoryBank:
-    """The latest recovered tasks, as bytes on the CPU.
+    """The latest recovered tasks, as bytes.
 
     A class is a (teacher, output) pair, since real pools have no common class ids.
 
     Args:
         capacity: Tasks kept; the oldest leave first.
         batches_per_class: Recoveries of one class that are drawn from.
+        device: Where the images are kept.
     """
 
-    def __init__(self, capacity: int, batches_per_class: int = 20) -> None:
+    def __init__(self, capacity: int, batches_per_class: int = 20, device: Device = "cpu") -> None:
+        self.device = device
         self.capacity, self.batches_per_class = capacity, batches_per_class
         self.tasks: list[RecoveredTask] = []
         self.added = 0
@@ -31,7 +35,8 @@ class MemoryBank:
         self._teachers = torch.zeros(0, dtype=torch.long)  # of each class, ascending
 
     def add(self, tasks: Sequence[RecoveredTask]) -> None:
-        self.tasks = [*self.tasks, *tasks][-self.capacity :]
+        moved = [dataclasses.replace(task, images=task.images.to(self.device)) for task in tasks]
+        self.tasks = [*self.tasks, *moved][-self.capacity :]
         self.added += len(tasks)
         classes: dict[tuple[int, int], list[Tensor]] = {}
         for task in self.tasks:
@@ -86,7 +91,9 @@ class MemoryBank:
     def sample(self) -> Tensor | None:
         if not self.tasks:
             return None
-        return torch.cat([task.images[:5, :_SHOWN_IMAGES] for task in self.tasks[-_SHOWN_TASKS:]])
+        return torch.cat(
+            [task.images[:5, :_SHOWN_IMAGES] for task in self.tasks[-_SHOWN_TASKS:]]
+        ).cpu()
 
     def state_dict(self) -> dict[str, Any]:
         return {"tasks": [vars(task).copy() for task in self.tasks], "added": self.added}

@@ -13,6 +13,8 @@ MAX_IMAGE_SIZE = 1024
 _LUMA = (0.299, 0.587, 0.114)
 # Resizing and 8-bit arithmetic can overshoot a bound by rounding, but never by a grey level.
 _RANGE_SLACK = 1e-3
+# CUDA's antialiasing holds its filter in shared memory, which runs out at a factor of about 94.
+_MOST_SHRINKING = 32
 
 
 def check_images(images: Tensor, name: str = "images") -> None:
@@ -49,7 +51,12 @@ def resize(images: Tensor, size: int, enlarge: str = "bilinear") -> Tensor:
     wide = images.to(torch.promote_types(images.dtype, torch.float32))
     if side < size:
         return F.interpolate(wide, (size, size), mode=enlarge)
-    return F.interpolate(wide, (size, size), mode="bilinear", antialias=True)
+    if side <= _MOST_SHRINKING * size:
+        return F.interpolate(wide, (size, size), mode="bilinear", antialias=True)
+    old, new = (torch.arange(n, dtype=wide.dtype, device=wide.device) + 0.5 for n in (side, size))
+    weights = F.normalize((1 - (old * size / side - new[:, None]).abs()).relu(), p=1)
+    with torch.autocast(wide.device.type, enabled=False):
+        return weights @ wide @ weights.T
 
 
 def _channel_values(name: str, values: float | Sequence[float] | Tensor) -> Tensor:

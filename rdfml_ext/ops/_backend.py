@@ -21,53 +21,92 @@ _CHOICES = ("auto", "native", "reference")
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "avx512_bf16")  # as in csrc/cpu/isa.h
 
 
-def _load() -> tuple[ModuleType | None, dict[str, str | None]]:
-    """The extension module, and for each device type why its kernels are absent, or None."""
+def _library(module_file: str, device_type: str) -> Path:
+    suffix = ".dylib" if sys.platform == "darwin" else ".so"
+    return Path(module_file).with_name(f"librdfml_{device_type}{suffix}")
+
+
+def _load() -> tuple[ModuleType | None, str | None]:
+    """The extension module, and why the CPU kernels are absent, or None."""
     spec = importlib.util.find_spec("rdfml_ext._C")
     if spec is None or spec.origin is None:
-        return None, dict.fromkeys(("cpu", "cuda"), "installed without compiled kernels")
-    suffix = ".dylib" if sys.platform == "darwin" else ".so"
-    cpu, cuda = (Path(spec.origin).with_name(f"librdfml_{d}{suffix}") for d in ("cpu", "cuda"))
+        return None, "installed without compiled kernels"
     try:
         module = importlib.import_module(spec.name)
-        torch.ops.load_library(str(cpu))
+        torch.ops.load_library(str(_library(spec.origin, "cpu")))
     except (ImportError, OSError) as error:
-        return None, dict.fromkeys(("cpu", "cuda"), _load_failed(error))
-    if not cuda.exists():
-        return module, {"cpu": None, "cuda": "built without nvcc or without a CUDA torch"}
+        return None, _load_failed(error)
+    return module, None
+
+
+def _load_for_card(device: torch.device) -> str | None:
+    """Load the CUDA kernels, and try one: a binary may hold no code that this card can run."""
+    if extension is None or extension.__file__ is None:
+        return absent_because["cpu"]
+    if not (library := _library(extension.__file__, "cuda")).exists():
+        return "built without nvcc or without a CUDA torch"
     if not torch.cuda.is_available():
-        return module, {"cpu": None, "cuda": "no GPU is visible"}
+        return "no GPU is visible"
     try:
-        torch.ops.load_library(str(cuda))
+        torch.ops.load_library(str(library))
     except OSError as error:
-        return module, {"cpu": None, "cuda": _load_failed(error)}
-    return module, {"cpu": None, "cuda": None}
+        return _load_failed(error)
+    probe = torch.empty(1, 1, device=device)
+    try:
+        torch.ops.rdfml.moments(probe)
+    except RuntimeError as error:
+        major, minor = torch.cuda.get_device_capability(device)
+        return _fall_back(
+            f"its kernels, built for {extension.cuda_architectures}, do not run on this card "
+            f"({first_line(error)}); install it again with TORCH_CUDA_ARCH_LIST={major}.{minor}"
+        )
+    return None
 
 
 def _load_failed(error: Exception) -> str:
-    reason = f"the compiled kernels did not load: {first_line(error.__cause__ or error)}"
+    return _fall_back(f"the compiled kernels did not load: {first_line(error.__cause__ or error)}")
+
+
+def _fall_back(reason: str) -> str:
     warnings.warn(f"rdfml_ext uses its slower PyTorch fallbacks, since {reason}", stacklevel=2)
     return reason
 
 
-extension, absent_because = _load()
+# By the name of a device or of its type. A card is added when it is first used, since importing
+# must not touch CUDA: a process that has cannot fork.
+absent_because: dict[str, str | None] = {}
+extension, absent_because["cpu"] = _load()
 _chosen = os.environ.get("RDFML_BACKEND") or "auto"
 
 
-def _is_native(device_type: str) -> bool:
+def why_absent(device: str) -> str | None:
+    """Why a device, such as "cuda:1", has no kernels; or None if it has."""
+    kind = device.partition(":")[0]
+    if kind != "cuda":
+        return absent_because.get(kind, "there are no kernels for it")
+    if device not in absent_because:
+        absent_because[device] = _load_for_card(torch.device(device))
+    return absent_because[device]
+
+
+# As `torch.compiler.assume_constant_result` does, which would import the compiler.
+why_absent._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_native(device: str) -> bool:
     if _chosen == "reference":
         return False
-    reason = absent_because.get(device_type, "there are no kernels for it")
+    reason = why_absent(device)
     if _chosen != "auto":
         check_choice("RDFML_BACKEND", _chosen, _CHOICES)
         if reason is not None:
-            raise RuntimeError(f"the native backend is absent on {device_type}: {reason}")
+            raise RuntimeError(f"the native backend is absent on {device}: {reason}")
     return reason is None
 
 
 def backend(device: str | torch.device = "cpu") -> Literal["native", "reference"]:
     """Which implementation the ops use for tensors on `device`."""
-    return "native" if _is_native(torch.device(device).type) else "reference"
+    return "native" if _is_native(str(torch.device(device))) else "reference"
 
 
 @contextmanager
@@ -105,7 +144,7 @@ def kernels_are_usable() -> bool:
 def runs_natively(tensor: Tensor) -> bool:
     if not _is_eager() or tensor.is_meta:
         return False
-    return _is_native("cpu" if tensor.is_cpu else tensor.device.type)
+    return _is_native("cpu" if tensor.is_cpu else str(tensor.device))
 
 
 def instruction_set() -> str:

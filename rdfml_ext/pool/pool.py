@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rdfml_ext._support.devices import memory_of
 from rdfml_ext._support.errors import InputError, check_range
 from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.progress import progress_bar
@@ -18,7 +19,7 @@ from rdfml_ext.pool.frozen import FrozenTeacher
 from rdfml_ext.pool.manifest import teachers_in
 from rdfml_ext.pool.teacher import Teacher
 
-# The most recently used models stay loaded, up to these limits.
+# The most recently used models stay loaded, up to these limits, or a quarter of a GPU's memory.
 CACHED_MODELS = 128
 CACHED_BYTES = 768 << 20
 
@@ -88,8 +89,12 @@ class ModelPool:
     def load(self, index: int, device: torch.device) -> FrozenTeacher:
         model = self._loaded.pop(index, None) or self[index].load()
         self._loaded[index] = model
-        while len(self._loaded) > CACHED_MODELS or (
-            len(self._loaded) > 1 and sum(self[i].facts.nbytes for i in self._loaded) > CACHED_BYTES
+        on_cpu = device.type == "cpu"
+        count, room = (
+            (CACHED_MODELS, CACHED_BYTES) if on_cpu else (len(self), memory_of(device) / 4)
+        )
+        while len(self._loaded) > count or (
+            len(self._loaded) > 1 and sum(self[i].facts.nbytes for i in self._loaded) > room
         ):
             self._loaded.popitem(last=False)
         if model.preprocess.mean.device != device:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from rdfml_ext._support import ranks
-from rdfml_ext._support.devices import Device, Precision, autocast, resolve_device
+from rdfml_ext._support.devices import Device, Precision, autocast, resolve_device, to_device
 from rdfml_ext._support.errors import DivergenceError, InputError, check_choice
 from rdfml_ext._support.files import (
     PathLike,
@@ -24,6 +24,7 @@ from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext._support.settings import Index, NonNegative, Settings, Several, Size, to_json
 from rdfml_ext.data import ImageSet
+from rdfml_ext.data.resident import ResidentImages
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.preprocess import Preprocess
@@ -86,14 +87,15 @@ def _train_one(
     )
     with seeded(*keys, "weights"):
         model = config.build().to(device)
+    pixels = ResidentImages(task, config.input_size, device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for step in range(config.steps):
         progress = (step + 0.5) / config.steps
         optimizer.param_groups[0]["lr"] = config.lr * min(progress / 0.3, (1 - progress) / 0.7)
         batch = torch.randint(len(task), (config.batch,), generator=rng)
-        images = shift_and_flip(task.load(batch, config.input_size).to(device), rng, config.flip)
+        images = shift_and_flip(pixels[batch], rng, config.flip)
         with autocast(device, config.precision):
-            loss = F.cross_entropy(model(preprocess(images)), labels[batch].to(device))
+            loss = F.cross_entropy(model(preprocess(images)), to_device(labels[batch], device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -15,7 +15,7 @@ struct dim3 {
   unsigned x;
   dim3(unsigned x = 1) : x(x) {}
 };
-extern dim3 threadIdx, blockIdx;
+extern dim3 threadIdx, blockIdx, blockDim;
 
 using cudaStream_t = struct Stream*;
 enum cudaError_t { cudaSuccess };

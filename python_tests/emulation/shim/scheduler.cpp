@@ -7,11 +7,12 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <vector>
 
 #include "cuda_runtime.h"
 
-dim3 threadIdx, blockIdx;
+dim3 threadIdx, blockIdx, blockDim;
 
 namespace {
 
@@ -30,6 +31,7 @@ struct Fibre {
 Fibre fibres[kMostThreads];
 void* scheduler[5];
 const std::function<void()>* body;
+std::deque<unsigned> launched;
 
 // Unlike swapcontext, these make no system call.
 __attribute__((noipa)) void jump(void** to) {
@@ -109,9 +111,19 @@ uint64_t shim::exchange(uint64_t bits, int lane_mask) {
 void shim::run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
   static bool backwards = false;
   body = &kernel;
+  blockDim = threads;
+  launched.push_back(blocks);
   for (unsigned t = 0; t < threads; ++t) {
     if (fibres[t].stack.empty()) create(t);
   }
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
     run_block(threads, backwards = !backwards);
+}
+
+// The blocks of the oldest launch that has not been asked about, or zero. Tests call it by ctypes.
+extern "C" __attribute__((visibility("default"))) unsigned next_launch() {
+  if (launched.empty()) return 0;
+  const unsigned blocks = launched.front();
+  launched.pop_front();
+  return blocks;
 }

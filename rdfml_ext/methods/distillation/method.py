@@ -204,10 +204,11 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             return [features.sign() * features.abs().sqrt()]
         # Each sees its own shifts and mirror images, so the teachers' consensus ignores both.
         rng = generator(self.seed, "view", self.steps_done, teacher)
+        on_cpu = self.device.type == "cpu"
+        count = _TEACHER_BATCH if on_cpu else batch_size(model.preprocess.size, self.device)
         with self.autocast():
             found = [
-                model.features_and_logits(self._view(part, rng))
-                for part in images.split(_TEACHER_BATCH)
+                model.features_and_logits(self._view(part, rng)) for part in images.split(count)
             ]
         features, logits = (torch.cat(column).float() for column in zip(*found, strict=True))
         predictions = (logits / self.config.temperature).softmax(1)

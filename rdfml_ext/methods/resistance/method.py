@@ -11,6 +11,7 @@ from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.registry import register
 from rdfml_ext.data import ImageSet, Splits, sample_episodes
 from rdfml_ext.data.image_set import check_disjoint
+from rdfml_ext.data.resident import ResidentImages
 from rdfml_ext.inversion import Recovery, recover_images
 from rdfml_ext.methods.resistance.adversaries import SINGLE_STEP, make_adversary
 from rdfml_ext.methods.resistance.config import PAPER, ResistanceConfig
@@ -92,6 +93,7 @@ class Resistance(Method[ResistanceConfig]):
             self.train = self._recovered_images()
         self.train.require(2, config.shots + config.queries, "the training data")
         check_disjoint({"train": self.train.classes, "val": self.val.classes if self.val else []})
+        self._images = ResidentImages(self.train, self.encoder.input_size, self.device)
         classes = len(self.train.classes)
         self.learners = {
             kind.name: kind(encoder, config, classes, self.seed)
@@ -140,8 +142,7 @@ class Resistance(Method[ResistanceConfig]):
         config, rng = self.config, self.rng("episode")
         ways = min(config.ways, len(self.train.classes))
         drawn = sample_episodes(self.train.members, 1, ways, config.shots + config.queries, 0, rng)
-        images = self.train.load(drawn.support.view(ways, -1), self.encoder.input_size)
-        images = shift_and_flip(to_device(images, self.device), rng, config.flip)
+        images = shift_and_flip(self._images[drawn.support.view(ways, -1)], rng, config.flip)
         return Episode(to_device(drawn.classes[0], self.device), images)
 
     def _with_global_perturbations(self, episode: Episode) -> Episode:

@@ -52,6 +52,9 @@ class GlobalPerturbations:
         stepped = pgd_step(
             delta.detach(), origin, grad, step_size=step_size, eps=eps, bounds=(-1.0, 1.0)
         )
+        if ranks.world_size() == 1:
+            self.deltas[classes] = stepped
+            return
         for rank_classes, rank_deltas in ranks.gather((classes.cpu(), stepped.cpu())):
             self.deltas[rank_classes] = rank_deltas.to(self.deltas)
 

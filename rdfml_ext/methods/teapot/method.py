@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rdfml_ext._support import ranks
-from rdfml_ext._support.devices import to_device
 from rdfml_ext._support.errors import check_choice
 from rdfml_ext._support.registry import register
 from rdfml_ext.data.images import to_floats
@@ -49,7 +48,10 @@ class Teapot(PoolMethod[TeapotConfig]):
         require_logits(self._eligible_teachers(), self.name)
         self.encoder = self.new_encoder(self.config.learner)
         self.update = Updater(self.encoder, self.config.optimisation, self.config.steps)
-        self.memory, self.plateau = MemoryBank(self.config.memory_tasks), Plateau()
+        self.memory, self.plateau = (
+            MemoryBank(self.config.memory_tasks, device=self.device),
+            Plateau(),
+        )
 
     def train_step(self) -> dict[str, float]:
         if self._wants_new_tasks():
@@ -98,7 +100,7 @@ class Teapot(PoolMethod[TeapotConfig]):
             )
         else:
             images = self.memory.whole(count, config.shots + config.queries, rng)
-        images = shift_and_flip(to_device(images, self.device), rng, config.recovery.flip)
+        images = shift_and_flip(images, rng, config.recovery.flip)
         beta = (math.pi / 2 * torch.rand(count, generator=rng)).sin().square()  # Beta(0.5, 0.5)
         mix = beta * (torch.rand(count, generator=rng) < config.mix)
         with self.autocast():
