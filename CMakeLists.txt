@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.26)
 project(rdfml_ext LANGUAGES CXX)
 
 option(RDFML_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(RDFML_AVX "On x86-64, also build the kernels for AVX2 and AVX-512" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -44,22 +45,30 @@ endfunction()
 add_library(rdfml_isa SHARED csrc/cpu/isa.cpp)
 
 op_sources(bindings binding cpp tensors schemas ${ops} ${cpu_only_ops})
-op_sources(kernels cpu cpp ${ops} ${cpu_only_ops} wide_winograd)
+op_sources(kernels cpu cpp ${ops} thin_conv winograd)
+op_sources(float32_kernels cpu cpp conv wide_winograd)
 add_library(rdfml_cpu SHARED ${bindings} csrc/cpu/runtime.cpp)
 target_link_libraries(rdfml_cpu PRIVATE stable_torch rdfml_isa)
+set_target_properties(rdfml_cpu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 # The kernels are built once an instruction set. The baseline must come first: of inline functions
 # that several builds share, the linker keeps the first copy.
 set(isas baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND isas avx2 avx512 avx512_bf16)
   set(baseline_flags -msse4.2)  # Without comparisons of 64-bit lanes, GCC 12 crashes.
+endif()
+if(baseline_flags AND RDFML_AVX)
+  target_compile_definitions(rdfml_isa PUBLIC RDFML_AVX)
+  list(APPEND isas avx2 avx512 avx512_bf16)
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(avx512_bf16_flags ${avx512_flags} -mavx512bf16)
 endif()
 foreach(isa IN LISTS isas)
   add_library(kernels_${isa} OBJECT ${kernels})
+  if(NOT isa STREQUAL avx512_bf16)
+    target_sources(kernels_${isa} PRIVATE ${float32_kernels})
+  endif()
   target_compile_definitions(kernels_${isa} PRIVATE RDFML_ISA=${isa})
   # GCC 12 warns about the placeholder vectors inside its own AVX-512 intrinsics.
   target_compile_options(kernels_${isa} PRIVATE ${${isa}_flags} -fno-math-errno -ffp-contract=fast
@@ -79,7 +88,8 @@ if(RDFML_CUDA AND CMAKE_CUDA_COMPILER)
   op_sources(kernels cuda cu ${ops})
   add_library(rdfml_cuda SHARED ${bindings} ${kernels})
   set_target_properties(rdfml_cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
-                                              CUDA_VISIBILITY_PRESET hidden)
+                                              CUDA_VISIBILITY_PRESET hidden UNITY_BUILD ON)
+  set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_compile_definitions(rdfml_cuda PRIVATE USE_CUDA)
   target_include_directories(rdfml_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(rdfml_cuda PRIVATE stable_torch "${torch_lib}_cuda.so")

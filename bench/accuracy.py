@@ -12,10 +12,13 @@ import resource
 import shutil
 import statistics
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments import SUITES, Experiment, Lab, is_benign
+import numpy as np
+from experiments import SUITES
+from lab import Experiment, Lab, is_benign
 from matplotlib.figure import Figure
 from measure import machine, publish, table
 from torch import nn
@@ -23,28 +26,40 @@ from torch import nn
 import rdfml_ext as rx
 from rdfml_ext._support.devices import resolve_device
 from rdfml_ext.cli.options import assignments
+from rdfml_ext.data.glyphs import draw_glyphs
 from rdfml_ext.nn.cost import blank_image, counting_macs
 from rdfml_ext.ops._backend import retain_freed_memory
+
+RSR, ACCURACY = "RSR", "five-shot accuracy"
+
+
+def test_images(lab: Lab, per_class: int | None) -> rx.ImageSet:
+    return lab.data.test.subset(range(len(lab.data.test.classes)), per_class)
 
 
 def train(
     experiment: Experiment, lab: Lab, folder: Path
 ) -> tuple[dict[str, nn.Module], dict[str, Any]]:
-    start, subject = time.perf_counter(), experiment.build(lab)
+    start, subject = time.process_time(), experiment.build(lab)
     if isinstance(subject, nn.Module):
         return {"LAST": subject}, {}
     shutil.rmtree(folder / "run", ignore_errors=True)
-    pool = getattr(subject, "pool", ())
-    benign, curve = [i for i, teacher in enumerate(pool) if is_benign(teacher)], []
+    pool = getattr(subject, "pool", None) or ()
+    benign = [i for i, teacher in enumerate(pool) if is_benign(teacher)]
+    curves: dict[str, list[tuple[int, float]]] = {}
 
-    def note_rsr(_: object = None) -> None:
+    def note(_: object = None) -> None:
+        step = subject.steps_done
         if len(benign) < len(pool):
-            curve.append((subject.steps_done, subject.selector.rsr(benign)))
+            curves.setdefault(RSR, []).append((step, subject.selector.rsr(benign)))
+        if experiment.curve and step:
+            score = rx.evaluate(subject.encoder, test_images(lab, 40), episodes=300, seed=lab.seed)
+            curves.setdefault(ACCURACY, []).append((step, score.mean))
 
-    note_rsr()
-    encoders = {"LAST": subject.fit(folder / "run", callback=note_rsr)}
+    note()
+    encoders = {"LAST": subject.fit(folder / "run", callback=note, progress=False)}
     facts: dict[str, Any] = {
-        "seconds": time.perf_counter() - start,
+        "CPU seconds": time.process_time() - start,
         "GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
         "parameters": sum(parameter.numel() for parameter in encoders["LAST"].parameters()),
     }
@@ -55,9 +70,7 @@ def train(
         facts["million multiply-adds"] = f"{macs() / 1e6:.1f}"
     if rx.training.Run(folder / "run").weights("best").exists() and subject.total_steps > 1:
         encoders["PEAK"] = rx.load_encoder(folder / "run", "best").to(lab.device)
-    if curve:
-        facts["RSR"] = curve
-    return encoders, facts
+    return encoders, facts | curves
 
 
 def run(suite: str, name: str, seed: int, folder: Path, arguments: argparse.Namespace) -> None:
@@ -69,71 +82,95 @@ def run(suite: str, name: str, seed: int, folder: Path, arguments: argparse.Name
         arguments.out,
         seed,
         device,
-        experiment.split,
+        experiment.split or (None if arguments.split == "own" else arguments.split),
+        arguments.preset,
+        arguments.size,
         assignments(arguments.set),
     )
     encoders, result = train(experiment, lab, folder)
-    test = lab.data.test.subset(range(len(lab.data.test.classes)), experiment.per_class)
+    test, last = test_images(lab, experiment.per_class), encoders["LAST"]
+    shared: dict[str, Any] = {"head": experiment.head, "seed": seed}
+
+    def under_attack(images: rx.ImageSet, **more: Any) -> rx.evaluation.Robustness:
+        return rx.evaluate_robustness(
+            last, images, queries=experiment.attacked_queries, **shared, **more
+        )
+
     for which, encoder in encoders.items():
         result[which] = [
-            rx.evaluate(encoder, test, shots=k, episodes=experiment.episodes, seed=seed)
+            rx.evaluate(encoder, test, shots=k, episodes=experiment.episodes, **shared).mean
             for k in (1, 5)
         ]
+    if "PEAK" in result:
+        result["VARIATION"] = [a - b for a, b in zip(result["LAST"], result["PEAK"], strict=True)]
     for shots, episodes in experiment.attacked.items():
-        found = rx.evaluate_robustness(
-            encoders["LAST"], test, shots=shots, episodes=episodes, seed=seed
-        )
-        result[f"attacked, {shots}-shot"] = str(found.worst)
+        result[f"attacked, {shots}-shot"] = [
+            under_attack(test, shots=shots, episodes=episodes).worst.mean
+        ]
     if experiment.autoattack:
         attacks = "pgd", "cw", "autoattack"
-        found = rx.evaluate_robustness(
-            encoders["LAST"], test, attacks=attacks, episodes=experiment.autoattack, seed=seed
-        )
+        found = under_attack(test, attacks=attacks, episodes=experiment.autoattack)
         means = found.clean, *(found.attacked[attack] for attack in attacks)
-        result["subset: clean, PGD, CW, AutoAttack"] = ", ".join(
-            f"{accuracy.mean:.1f}" for accuracy in means
-        )
+        result["subset: clean / PGD / CW / AutoAttack"] = [accuracy.mean for accuracy in means]
+    for target in (arguments.target or ["glyphs"]) if experiment.transfer else ():
+        images = draw_glyphs() if target == "glyphs" else rx.load_dataset(target).test
+        found = under_attack(images, episodes=experiment.attacked[5])
+        result[f"{Path(target).name}: clean / attacked"] = [found.clean.mean, found.worst.mean]
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "result.json").write_text(json.dumps(result))
 
 
+def _mean(values: Sequence[float], digits: int = 1) -> str:
+    spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.{digits}f}{spread}"
+
+
 def row(name: str, experiment: Experiment, results: list[dict[str, Any]]) -> dict[str, object]:
-    """Scores are means over the seeds, and costs the largest. The rest is the first seed's."""
+    """Scores are the seeds' mean and deviation, costs their largest, and the rest the first's."""
     cells: dict[str, object] = {"run": name, "seeds": len(results)}
     for key, first in results[0].items():
         values = [result[key] for result in results]
-        if key in ("LAST", "PEAK"):
-            cells[key] = " / ".join(
-                f"{statistics.mean(v[shot][0] for v in values):.1f}" for shot in (0, 1)
-            )
-        elif key == "RSR":
-            cells[key] = f"{statistics.mean(curve[-1][1] for curve in values):.2f}"
-        elif key in ("seconds", "GB"):
-            cells[key] = f"{max(values):.{0 if key == 'seconds' else 2}f}"
-        else:
-            cells[key] = first
+        if key == RSR:
+            cells[key] = _mean([curve[-1][1] for curve in values], 2)
+        elif key in ("CPU seconds", "GB"):
+            cells[key] = f"{max(values):.{2 if key == 'GB' else 0}f}"
+        elif key != ACCURACY:
+            scores = isinstance(first, list)
+            cells[key] = " / ".join(map(_mean, zip(*values, strict=True))) if scores else first
     return cells | ({"paper": experiment.paper} if experiment.paper else {})
 
 
-def plot_rsr(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
-    """The first seed's RSR against the step, for each run on a poisoned pool."""
-    curves = {name: found[0]["RSR"] for name, found in results.items() if "RSR" in found[0]}
-    if curves:
-        figure = Figure(figsize=(9, 5.5), layout="constrained")
-        axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "RSR", "ylim": (0, 1.02)})
-        for name, curve in curves.items():
-            axes.plot(*zip(*curve, strict=True), marker=".", label=name)
-        figure.legend(loc="outside right upper", frameon=False)
-        figure.savefig(path, dpi=150)
+def plot(results: dict[str, list[dict[str, Any]]], key: str, path: Path) -> None:
+    """The seeds' mean against the step, in a band from the lowest to the highest."""
+    if not any(key in found[0] for found in results.values()):
+        return
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": key})
+    for name, found in results.items():
+        if key in found[0]:
+            steps, values = np.array([result[key] for result in found]).transpose(2, 0, 1)
+            [line] = axes.plot(steps[0], values.mean(0), label=name)
+            axes.fill_between(
+                steps[0], values.min(0), values.max(0), color=line.get_color(), alpha=0.15, lw=0
+            )
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("--data", type=Path, required=True, help="CIFAR-100 as an .npz")
+    parser.add_argument("--data", type=Path, required=True, help="as `rdfml train --data` takes it")
+    parser.add_argument("--split", default="cifar-fs", help="likewise; or own, for the data's own")
+    parser.add_argument("--size", type=int, default=32, help="the side of images")
+    parser.add_argument("--preset", choices=("fast", "paper"), default="fast")
     parser.add_argument(
-        "--pools", type=Path, required=True, help="holds the pools cifar-fs and off-domain"
+        "--pools",
+        type=Path,
+        help="holds the pools cifar-fs and off-domain; by default the first is trained",
     )
+    parser.add_argument("--target", action="append", help="data of another domain to score on")
+    parser.add_argument("--seeds", type=int, help="in place of each experiment's own number")
     parser.add_argument(
         "--only", default="", help="run the experiments whose names match this pattern"
     )
@@ -146,7 +183,7 @@ def main() -> None:
     forks, results = multiprocessing.get_context("forkserver"), {}
     forks.set_forkserver_preload(["rdfml_ext", "torch._dynamo"])
     for name, experiment in SUITES[arguments.suite].items():
-        for seed in range(experiment.seeds):
+        for seed in range(arguments.seeds or experiment.seeds):
             folder = arguments.out / arguments.suite / re.sub(r"\W+", "-", f"{name} {seed}")
             if re.search(arguments.only, name) and not (folder / "result.json").exists():
                 process = forks.Process(
@@ -168,7 +205,8 @@ def main() -> None:
         results,
         table(rows),
     )
-    plot_rsr(results, arguments.out / f"{arguments.suite}-rsr.png")
+    for key, name in (RSR, "rsr"), (ACCURACY, "accuracy"):
+        plot(results, key, arguments.out / f"{arguments.suite}-{name}.png")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,31 @@
 """The accuracy experiments: for each suite, its named runs."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
+from lab import BENIGN, POISON, Experiment, Lab, ThriftyTeapot, is_benign
 from torch import nn
 
 import rdfml_ext as rx
-from rdfml_ext.data import Splits
-from rdfml_ext.data.glyphs import draw_glyphs
 
 RATES = 10, 20, 40, 60, 80
 RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
-# TEAPOT at about a third of the `fast` preset's cost, for tables that need dozens of runs.
+# The budgets of tables that need dozens of runs. TEAPOT keeps the paper's 20 tasks, and takes four
+# new ones at every tenth step.
 SMALL = {
+    "steps": 1000,
+    "validate_every": 125,
+    "recovery.per_class": 8,
+    "recovery.images.steps": 20,
+    "opening_every": 10,
+    "opening_tasks": 10_000,
+    "task_budget": 10_000,
+    "memory_tasks": 20,
+    "ways": 10,
+}
+# For tables 6 and 8, which vary the memory and the pool: 100 tasks early on, and all of them kept.
+OPENING = {
     "steps": 800,
     "validate_every": 100,
     "recovery.per_class": 8,
@@ -24,64 +33,26 @@ SMALL = {
     "opening_every": 16,
     "task_budget": 100,
 }
-# The equal budget of the RESISTANCE ablations.
 SHORT = {"steps": 500, "validate_every": 500, "encoder.width": 32}
-
-
-@dataclass
-class Lab:
-    """What an experiment may use."""
-
-    npz: Path
-    pools: Path
-    scratch: Path
-    seed: int
-    device: torch.device
-    split: str
-    changes: dict[str, Any]
-
-    @functools.cached_property
-    def data(self) -> Splits:
-        return (
-            rx.load_dataset(draw_glyphs(), "auto")
-            if self.split == "glyphs"
-            else rx.load_dataset(self.npz, self.split)
-        )
-
-    def pool(self, name: str = "cifar-fs", models: int | None = None) -> rx.ModelPool:
-        whole = rx.ModelPool.from_folder(self.pools / name)
-        return rx.ModelPool(list(whole)[:models])
-
-    def method(
-        self, kind: Any, *source: Any, changes: Any = None, preset: Any = (), **more: Any
-    ) -> Any:
-        config = kind.preset("fast", *preset).replace({**(changes or {}), **self.changes})
-        arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
-        return kind(*source, config=config, **arguments)
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """`build` gives a method to train, or an encoder to score as it is."""
-
-    build: Callable[[Lab], Any]
-    seeds: int = 1
-    split: str = "cifar-fs"
-    episodes: int = 600
-    per_class: int | None = None  # test images, for encoders too dear to run on all
-    attacked: dict[int, int] = field(default_factory=dict)  # episodes under PGD-20 and CW, by shots
-    autoattack: int = 0  # 5-shot episodes under AutoAttack
-    paper: str = ""
+BRIEF = SHORT | {"steps": 250, "ways": 8}
 
 
 def on_pool(
-    kind: Any, changes: Any = None, *preset: Any, models: int | None = None
+    kind: Any, changes: Any = None, *preset: Any, models: int | None = None, budget: Any = None
 ) -> Callable[[Lab], Any]:
-    return lambda lab: lab.method(kind, lab.pool(models=models), changes=changes, preset=preset)
+    return lambda lab: lab.method(
+        kind, lab.pool(models=models), changes=changes, budget=budget, preset=preset
+    )
 
 
-def resistance(changes: Any = None) -> Callable[[Lab], Any]:
-    return lambda lab: lab.method(rx.Resistance, lab.data.train, changes=changes)
+def small(changes: Any = None) -> Callable[[Lab], Any]:
+    return on_pool(ThriftyTeapot, changes, budget=SMALL)
+
+
+def resistance(changes: Any = None, budget: Any = None, **more: Any) -> Callable[[Lab], Any]:
+    return lambda lab: lab.method(
+        rx.Resistance, lab.data.train, changes=changes, budget=budget, **more
+    )
 
 
 class _Features(nn.Module):
@@ -105,20 +76,15 @@ def untrained(lab: Lab) -> nn.Module:
     return rx.nn.Encoder(rx.EncoderSpec()).to(lab.device)
 
 
-def poisoned(kind: Any, changes: Any, rate: int, defence: str) -> Callable[[Lab], Any]:
+def poisoned(kind: Any, budget: Any, rate: int, defence: str) -> Callable[[Lab], Any]:
     def build(lab: Lab) -> Any:
-        pool = rx.mix_pools(lab.pool(), lab.pool("off-domain"), rate / 100, seed=lab.seed)
+        pool = rx.mix_pools(lab.pool(), lab.pool(POISON), rate / 100, seed=lab.seed)
         if defence == "benign only":
             pool = rx.ModelPool(teacher for teacher in pool if is_benign(teacher))
         select = {"ROSY": rx.Rosy(len(pool)), "screened": "rosy"}.get(defence, "uniform")
-        return lab.method(kind, pool, changes=changes, select=select)
+        return lab.method(kind, pool, budget=budget, select=select)
 
     return build
-
-
-def is_benign(teacher: rx.Teacher) -> bool:
-    """Ground truth, for scoring alone."""
-    return Path(teacher.name).parent.name != "off-domain"
 
 
 def glyph_pool(lab: Lab) -> rx.ModelPool:
@@ -157,7 +123,7 @@ _ABLATIONS = {
     "similarity learner alone": {"learners": "similarity"},
     "concept learner alone": {"learners": "concept"},
     "no redistribution": {"redistribute": False},
-    "the paper's beta and T": {"beta": 0.99, "redistribute_from": 0.8},
+    "beta = 0.99, late redistribution": {"beta": 0.99, "redistribute_from": 0.8},
     "no harmonisation": {"harmonise": False},
     "concept learner sees support": {"concept_sees_support": True},
     "prediction ensemble": {"unify": "prediction-ensemble"},
@@ -171,16 +137,28 @@ _ABLATIONS = {
         "global_perturbation": False,
     },
 }
-_VANILLA = {**SMALL, "interpolate": False, "mix": 0.0, "teacher_guided": False}
+_WHOLE_TASKS = {"interpolate": False, "mix": 0.0, "blend": 0.0, "teacher_guided": False}
+_SWEEPS = {
+    "lambda": ("robust_weight", 1.0, 15.0),
+    "tau": ("tau", 0.0, 2.0),
+    "T": ("redistribute_from", 0.4, 0.8),
+    "m": ("redistribute_every", 2, 50),
+}
+_SWEPT: dict[str, Any] = {
+    "seeds": 3,
+    "head": "logistic",
+    "per_class": 100,
+    "attacked": {5: 20},
+    "attacked_queries": 3,
+}
 _BOUND, _WIDE = {"max_macs": 120e6}, {"encoder.width": 64}
-_CONV4S, _ALL_CONV4S = ("cifar-fs",), ("cifar-fs", "off-domain")
+_CONV4S, _ALL_CONV4S = (BENIGN,), (BENIGN, POISON)
 _NO_FLIP = {"recovery.flip": False, "steps": 1500}
 
 SUITES: dict[str, dict[str, Experiment]] = {
     "main": {
-        "distillation": Experiment(on_pool(rx.PoolDistillation), seeds=3),
+        "distillation": Experiment(on_pool(rx.PoolDistillation)),
         "distillation, Conv4-64": Experiment(on_pool(rx.PoolDistillation, _WIDE)),
-        "distillation, float32": Experiment(on_pool(rx.PoolDistillation, {"precision": "float32"})),
         "TEAPOT": Experiment(on_pool(rx.Teapot), seeds=3, paper="40.3 / 55.7"),
         "TEAPOT-ANIL": Experiment(on_pool(rx.Teapot, None, "anil"), paper="39.7 / 52.9"),
         "TEAPOT-MAML": Experiment(on_pool(rx.Teapot, None, "maml"), episodes=_TUNED),
@@ -204,45 +182,74 @@ SUITES: dict[str, dict[str, Experiment]] = {
         ),
     },
     "ablations": {
-        name: Experiment(resistance(SHORT | c), attacked={5: 30}) for name, c in _ABLATIONS.items()
+        name: Experiment(resistance(c, SHORT), attacked={5: 30}) for name, c in _ABLATIONS.items()
+    },
+    "sweeps": {
+        "defaults": Experiment(resistance(None, BRIEF, val=None), transfer=True, **_SWEPT),
+        "natural training": Experiment(
+            resistance({"attack": "none"}, BRIEF, val=None), transfer=True, **_SWEPT
+        ),
+        **{
+            f"{name} = {value}": Experiment(
+                resistance(
+                    {key: value} | ({"unify_from": value} if name == "T" else {}), BRIEF, val=None
+                ),
+                **_SWEPT,
+            )
+            for name, (key, *values) in _SWEEPS.items()
+            for value in values
+        },
     },
     "poison": {
         f"{kind.name}, {rate}%, {defence}": Experiment(
-            poisoned(kind, changes, rate, defence), seeds=seeds
+            poisoned(kind, budget, rate, defence), seeds=3, per_class=100
         )
-        for kind, changes, rates, seeds in (
-            (rx.Teapot, SMALL, RATES, 1),
-            (rx.Purer, {}, (20, 40), 3),
+        for kind, budget, rates in (
+            (ThriftyTeapot, SMALL | {"validate_every": 250}, RATES),
+            (rx.Purer, {}, (20, 40)),
         )
         for rate in rates
         for defence in ("no defence", "ROSY", "screened", "benign only")
-        if defence != "benign only"
-        or rate >= 40  # Up to 40%, the benign models are the same hundred.
+    },
+    "stability": {
+        name: Experiment(build, seeds=3, per_class=100, curve=True, paper=paper)
+        for name, (build, paper) in {
+            "V": (small(_WHOLE_TASKS | {"memory_tasks": 4}), "26.8 / 39.2"),
+            "V + M": (small(_WHOLE_TASKS), "28.3 / 41.5"),
+            "V + M + I": (small({"teacher_guided": False}), "38.4 / 53.5"),
+            "TEAPOT": (small(), "40.3 / 55.7"),
+            "PURER": (on_pool(rx.Purer), "27.0 / 40.5"),
+        }.items()
     },
     "tables": {
-        "V": Experiment(on_pool(rx.Teapot, _VANILLA | {"memory_tasks": 4}), paper="26.8 / 39.2"),
-        "V + M": Experiment(on_pool(rx.Teapot, _VANILLA), paper="28.3 / 41.5"),
-        "V + M + I": Experiment(
-            on_pool(rx.Teapot, SMALL | {"teacher_guided": False}), paper="38.4 / 53.5"
-        ),
-        "V + M + I + T": Experiment(on_pool(rx.Teapot, SMALL), paper="40.3 / 55.7"),
-        "classes drawn singly": Experiment(on_pool(rx.Teapot, SMALL | {"together": 1})),
-        **{
-            f"memory of {size}": Experiment(
-                on_pool(rx.Teapot, SMALL | {"memory_tasks": size}), paper=paper
-            )
-            for size, paper in {1: "34.1 / 48.1", 10: "39.3 / 54.0", 20: "40.8 / 57.1"}.items()
-        },
-        **{
-            f"TEAPOT, {size} models": Experiment(
-                on_pool(rx.Teapot, SMALL, models=size), paper=paper
-            )
-            for size, paper in {10: "38.3 / 49.8", 50: "39.2 / 52.4"}.items()
-        },
-        **{
-            f"AVERAGE, {n} models": Experiment(on_pool(rx.Average, models=n), episodes=_TUNED)
-            for n in (1, 10)
-        },
+        name: Experiment(on_pool(rx.Teapot, changes, models=models, budget=OPENING), paper=paper)
+        for name, (changes, models, paper) in {
+            "TEAPOT": ({}, None, ""),
+            "classes drawn singly": ({"together": 1}, None, ""),
+            "memory of 1": ({"memory_tasks": 1}, None, "34.1 / 48.1"),
+            "memory of 10": ({"memory_tasks": 10}, None, "39.3 / 54.0"),
+            "memory of 20": ({"memory_tasks": 20}, None, "40.8 / 57.1"),
+            "10 models": ({}, 10, "38.3 / 49.8"),
+            "50 models": ({}, 50, "39.2 / 52.4"),
+        }.items()
+    }
+    | {
+        f"AVERAGE, {n} models": Experiment(on_pool(rx.Average, models=n), episodes=_TUNED)
+        for n in (1, 10)
+    },
+    "resnet12": {
+        name: Experiment(
+            resistance({"encoder.arch": "resnet12", "concept_sees_support": support}),
+            episodes=2000,
+            head="logistic",
+            attacked={1: 2000, 5: 2000},
+            autoattack=2000,
+            paper=paper,
+        )
+        for name, support, paper in (
+            ("queries alone", False, "55.8 / 74.8; AutoAttack 41.6 / 58.8"),
+            ("support and queries", True, "55.2 / 73.1; AutoAttack 40.7 / 56.6"),
+        )
     },
     "other-pools": {
         "glyphs, distillation": Experiment(

@@ -67,7 +67,11 @@ def summary(results: list[dict[str, Any]], op: str) -> dict[str, str]:
     over = [
         1 / ratio for ratio in ratios([r for r in own if r["megabytes"] > LARGE_MEGABYTES], "floor")
     ]
-    return row | {"time / floor (most)": f"{statistics.geometric_mean(over):.2f} ({max(over):.2f})"}
+    if over:
+        mean = statistics.geometric_mean(over)
+        row["time / floor (most)"] = f"{mean:.2f} ({max(over):.2f})"
+        row["share of copy bandwidth"] = f"{1 / mean:.0%}"
+    return row
 
 
 def detail(result: dict[str, Any]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The same algorithms as a careful user writes them in plain PyTorch, channels-last."""
+"""The same algorithms in plain PyTorch, channels-last, as a careful user writes them."""
 
 import itertools
 from collections.abc import Callable
@@ -28,6 +28,8 @@ def conv4(width: int, classes: int | None = None) -> nn.Sequential:
 
 
 class Pyramid(nn.Module):
+    """By `interpolate`, where the library uses two matrix products."""
+
     def __init__(self, count: int) -> None:
         super().__init__()
         self.grids = nn.ParameterList(
@@ -42,6 +44,8 @@ class Pyramid(nn.Module):
 
 
 class Generator(nn.Module):
+    """It upsamples and convolves, where the library uses one transposed convolution."""
+
     def __init__(self, count: int, width: int = 64) -> None:
         super().__init__()
         self.register_buffer("noise", torch.randn(count, 256))
@@ -122,23 +126,13 @@ def inversion_step(
     )
     best = {"loss": float("inf")}
 
-    @wrap
-    def judge(x: Tensor) -> Tensor:
-        x, loss = (x - 0.5) / 0.25, 0.0
-        for layer in teacher:
-            if isinstance(layer, nn.BatchNorm2d):
-                mean = x.mean((0, 2, 3))
-                var = (x - mean[:, None, None]).square().mean((0, 2, 3))
-                loss = loss + (mean - layer.running_mean).norm() + (var - layer.running_var).norm()
-            x = layer(x)
-        return loss + F.cross_entropy(x, labels)
-
+    judge = wrap(hooked_loss(teacher, labels))
     paint = wrap(painter)
 
     def step() -> None:
         with autocast(device, "auto"):
             images = paint()
-            loss = judge(F.pad(images, (4, 4, 4, 4))[..., 3:35, 5:37].flip(-1))
+            loss = judge((F.pad(images, (4, 4, 4, 4))[..., 3:35, 5:37].flip(-1) - 0.5) / 0.25)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -163,17 +157,19 @@ def pgd(
 
 
 @torch.no_grad()
-def episode_loop(encoder: Callable[[Tensor], Tensor], images: Tensor, episodes: int) -> float:
-    """`images` is (classes, per_class, 3, H, W) bytes."""
+def episode_loop(
+    encoder: Callable[[Tensor], Tensor], images: Tensor, episodes: int, cache: bool
+) -> float:
+    """`images` is (classes, per_class, 3, H, W) bytes. With `cache`, each is embedded once."""
     scores, labels = [], torch.arange(5, device=images.device).repeat_interleave(15)
+    classes, per_class = images.shape[:2]
+    items = images.flatten(0, 1)
+    if cache:
+        items = torch.cat([encoder(part / 255) for part in items.split(120)])
     for _ in range(episodes):
-        task = torch.stack(
-            [
-                images[c, torch.randperm(images.shape[1])[:20]]
-                for c in torch.randperm(len(images))[:5]
-            ]
-        )
-        features = encoder(task.flatten(0, 1) / 255).unflatten(0, (5, 20))
+        rows = [c * per_class + torch.randperm(per_class)[:20] for c in torch.randperm(classes)[:5]]
+        task = items[torch.cat(rows)]
+        features = (task if cache else encoder(task / 255)).unflatten(0, (5, 20))
         distances = torch.cdist(features[:, 5:].flatten(0, 1), features[:, :5].mean(1))
-        scores.append((distances.argmin(1) == labels).float().mean().item())
-    return sum(scores) / episodes
+        scores.append((distances.argmin(1) == labels).float().mean())
+    return float(torch.stack(scores).mean())

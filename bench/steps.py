@@ -1,4 +1,8 @@
-"""Whole steps beside the same algorithm in plain PyTorch, eager and compiled."""
+"""Whole tasks and steps on the library's own networks, beside the same work without its kernels.
+
+"reference" is the library on its fallbacks. "plain" is PyTorch with every trick of ours that needs
+no kernel, so a gain over it is the kernels'. "usual" lacks those tricks, where there are any.
+"""
 
 import argparse
 import copy
@@ -8,7 +12,7 @@ from pathlib import Path
 
 import plain
 import torch
-from measure import Work, machine, publish, race, table
+from measure import Work, machine, publish, race, speed_row, table
 from torch import nn
 
 import rdfml_ext as rx
@@ -17,6 +21,7 @@ from rdfml_ext.inversion import GeneratorImages, ImageModel, PyramidImages, Reco
 from rdfml_ext.ops._backend import retain_freed_memory
 
 WRAPPERS: dict[str, Callable] = {"plain": lambda f: f, "torch.compile": torch.compile}
+without_kernels = rx.use_backend("reference")
 
 
 def _pool(size: int) -> rx.ModelPool:
@@ -32,37 +37,42 @@ def _images(classes: int, per_class: int) -> rx.ImageSet:
     )
 
 
-def inversion(
-    images: ImageModel, painter: Callable[[int], nn.Module], device: torch.device
-) -> dict[str, Work]:
-    ours = Recovery(images).prepare(_pool(1), [(0, 0)], 32, device, "auto").step
-    return {
-        "ours": ours,
-        **{
-            name: plain.inversion_step(painter(100), device, wrap)
-            for name, wrap in WRAPPERS.items()
-        },
-    }
+def _plain_steps(images: ImageModel, usual: nn.Module, device: torch.device) -> dict[str, Work]:
+    steps = {}
+    for name, wrap in WRAPPERS.items():
+        painter = images.build(torch.arange(100) % 5, 32).to(memory_format=torch.channels_last)
+        steps[name] = without_kernels(plain.inversion_step(painter, device, wrap))
+    return steps | {"usual": plain.inversion_step(usual, device)}
 
 
 def task_recovery(device: torch.device) -> dict[str, Work]:
     tasks = 16 if device.type == "cuda" else 1
-    pool, step = _pool(tasks), plain.inversion_step(plain.Pyramid(100), device)
+    pool, steps = _pool(tasks), _plain_steps(PyramidImages(), plain.Pyramid(100), device)
     return {
-        "ours": lambda: Recovery(cuda_graph=True)(pool, range(tasks), 32, 0, device),
-        "plain": lambda: [step() for _ in range(tasks * PyramidImages.steps)],
+        "ours": lambda: Recovery()(pool, range(tasks), 32, 0, device),
+        **{
+            name: lambda step=step: [step() for _ in range(tasks * PyramidImages.steps)]
+            for name, step in steps.items()
+        },
     }
 
 
-def resistance_episode(device: torch.device) -> dict[str, Work]:
-    """The peers run the same `step` on plain layers and the reference ops."""
-    data, config = _images(64, 8), rx.Resistance.presets["fast"]
-    contenders: dict[str, Work] = {"ours": rx.Resistance(data, device=device).step}
+def generator_step(device: torch.device) -> dict[str, Work]:
+    images = GeneratorImages(steps=2000)
+    ours = Recovery(images).prepare(_pool(1), [(0, 0)], 32, device, "auto").step
+    return {"ours": ours, **_plain_steps(images, plain.Generator(100), device)}
+
+
+def resistance_episode(arch: str, device: torch.device) -> dict[str, Work]:
+    """The peers run the same `step` on channels-last plain layers, and on the reference ops."""
+    data = _images(64, 8)
+    config = rx.Resistance.preset().replace({"encoder.arch": arch, "precision": "float32"})
+    contenders: dict[str, Work] = {"ours": rx.Resistance(data, config=config, device=device).step}
     for name, wrap in WRAPPERS.items():
-        method = rx.Resistance(data, student=plain.conv4(config.encoder.width), device=device)
+        method = rx.Resistance(data, config=config, device=device)
         for encoder in method.encoders.values():
-            encoder.forward = wrap(encoder.forward)
-        contenders[name] = rx.use_backend("reference")(method.step)
+            encoder.to(memory_format=torch.channels_last).forward = wrap(encoder.forward)
+        contenders[name] = without_kernels(method.step)
     return contenders
 
 
@@ -90,23 +100,21 @@ def clean_evaluation(device: torch.device) -> dict[str, Work]:
     )
     images = torch.randint(256, (20, 600, 3, 32, 32), dtype=torch.uint8, device=device)
     loops = {
-        name: functools.partial(plain.episode_loop, wrap(peer), images, 600)
+        name: functools.partial(plain.episode_loop, wrap(peer), images, 600, cache=True)
         for name, wrap in WRAPPERS.items()
     }
-    return {"ours": lambda: rx.evaluate(encoder, data), **loops}
+    usual = functools.partial(plain.episode_loop, peer, images, 600, cache=False)
+    return {"ours": lambda: rx.evaluate(encoder, data), **loops, "usual": usual}
 
 
 # What builds the contenders, and their rounds.
 STEPS: dict[str, tuple[Callable[[torch.device], dict[str, Work]], int]] = {
-    "inversion step": (functools.partial(inversion, PyramidImages(steps=2000), plain.Pyramid), 31),
-    "generator step": (
-        functools.partial(inversion, GeneratorImages(steps=2000), plain.Generator),
-        9,
-    ),
     "task recovery": (task_recovery, 3),
-    "RESISTANCE episode": (resistance_episode, 9),
     "PGD-20 evaluation": (pgd_evaluation, 3),
     "clean evaluation": (clean_evaluation, 2),
+    "generator step": (generator_step, 5),
+    "Conv4 episode": (functools.partial(resistance_episode, "conv4"), 9),
+    "ResNet-12 episode": (functools.partial(resistance_episode, "resnet12"), 3),
 }
 
 
@@ -130,23 +138,13 @@ def main() -> None:
     for name in arguments.step or STEPS:
         torch.manual_seed(0)
         build, rounds = STEPS[name]
-        results[name] = times = race(build(device), device, rounds, warm_up=3 if rounds > 3 else 1)
-        rows.append(
-            {"step": name} | {f"{who} (ms)": f"{t['median']:.0f}" for who, t in times.items()}
-        )
-        rows[-1] |= {
-            f"speed-up on {who}": f"{times[who]['median'] / times['ours']['median']:.1f}"
-            for who in WRAPPERS
-            if who in times
-        }
+        work = build(device)
+        work["reference"] = without_kernels(work["ours"])
+        results[name] = race(work, device, rounds, warm_up=3 if rounds > 3 else 1)
+        rows.append(speed_row(name, results[name]))
         print(*rows[-1].values(), sep="  ", flush=True)
-    publish(
-        arguments.out,
-        "steps",
-        machine(device) | {"retain_memory": arguments.retain_memory},
-        results,
-        table(rows),
-    )
+    about = machine(device) | {"retain_memory": arguments.retain_memory}
+    publish(arguments.out, "steps", about, results, table(rows))
 
 
 if __name__ == "__main__":

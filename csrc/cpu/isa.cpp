@@ -5,7 +5,7 @@
 namespace rdfml {
 
 Isa best_isa() {
-#ifdef __x86_64__
+#ifdef RDFML_AVX
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Isa::Baseline;
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||

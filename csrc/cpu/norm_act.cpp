@@ -126,7 +126,8 @@ struct Incoming : NormActLayer {
   // Calls body(gradient, offset, channel, lanes) on each vector in a row, counted over the batch.
   template <class F>
   RDFML_INLINE void each(int64_t line, const F& body) const {
-    pool.active() ? pooled(line, body) : unpooled(line, body);
+    if (!pool.active()) return unpooled(line, body);
+    pool.size == 2 ? pooled<1>(line, body) : pooled<4>(line, body);
   }
 
   template <class F>
@@ -144,7 +145,8 @@ struct Incoming : NormActLayer {
     }
   }
 
-  template <class F>
+  // A pixel lies in at most `Windows` windows.
+  template <int Windows, class F>
   RDFML_INLINE void pooled(int64_t line, const F& body) const {
     const int64_t image = line / in.height, row = line % in.height;
     const Interval rows = pool.windows(row, out.height);
@@ -156,7 +158,7 @@ struct Incoming : NormActLayer {
       for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
         Vec<T> total{};
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < Windows; ++i) {
           if (i / 2 >= down || i % 2 >= across) continue;
           const int64_t window = corner + out.pixel(0, i / 2, i % 2) + c;
           const Ints<T> code = load_small<T>(codes + window, n);

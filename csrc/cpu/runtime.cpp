@@ -34,12 +34,18 @@ float* thread_workspace(int64_t count) {
   return reinterpret_cast<float*>(lines.data());
 }
 
+// These gain nothing from bfloat16 instructions, and are not built with them.
+template <class Args>
+constexpr bool kFloat32Only =
+    std::is_base_of_v<Conv, Args> || std::is_same_v<Args, WideWinogradWeightGrad>;
+
 template <class Args>
 void launch(const Args& args, Context& context) {
   switch (current_isa()) {
-#ifdef __x86_64__
+#ifdef RDFML_AVX
     case Isa::Avx512Bf16:
-      return avx512_bf16::run(args, context);
+      if constexpr (!kFloat32Only<Args>) return avx512_bf16::run(args, context);
+      [[fallthrough]];
     case Isa::Avx512:
       return avx512::run(args, context);
     case Isa::Avx2:

@@ -129,3 +129,14 @@ def test_shapes_are_varied_pictures_that_follow_from_the_generator(size):
     assert first.shape == (20, 3, size, size)
     assert 0 <= first.min() < 0.1 < 0.9 < first.max() <= 1
     assert first.std((2, 3)).mean() > 0.05
+
+
+def test_noise_reaches_three_quarters_of_the_students_images(pool, data):
+    def first_batch(noise):
+        method, seen = tiny("distill", pool, data, {"noise": noise}, images="shapes", val=None), []
+        method.encoder.preprocess.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+        method.step()
+        return seen[0]
+
+    deviations = (first_batch(0.25) - first_batch(0.0)).flatten(1).std(1)
+    assert deviations.tolist() == pytest.approx([0.0] * 2 + [0.25] * 6, abs=0.03)

@@ -67,6 +67,22 @@ def test_co_distillation_averages_weights_and_running_statistics(make):
             torch.testing.assert_close(u, 0.9 * before[key] + 0.1 * (0.25 * s[key] + 0.75 * c[key]))
 
 
+def test_the_average_starts_at_t_from_the_learners_mixture(make):
+    method = make(steps=4, unify_from=0.5, beta=0.9, redistribute=False)
+    expected = None
+    for step in range(4):
+        method.step()
+        s, c = (next(own.parameters()) for own in method.encoders.values())
+        expected = (s + c) / 2 if step < 2 else 0.9 * expected + 0.1 * (s + c) / 2
+        torch.testing.assert_close(next(method.encoder.parameters()), expected)
+
+
+def test_the_paper_preset_unifies_at_epoch_40_and_is_scored_with_a_logistic_head(data):
+    method = rx.Resistance(data.train, config="paper", device="cpu")
+    assert method.config.unify_from * method.config.steps == 40 * 512
+    assert method.encoder.learner["name"] == "logistic"
+
+
 @pytest.mark.parametrize(("enabled", "expected"), [(True, [6, 8]), (False, [])])
 def test_redistribution_comes_every_m_steps_from_t(enabled, expected, make):
     method, equal_at = make(steps=9, redistribute_from=0.5, redistribute=enabled), []

@@ -44,6 +44,28 @@ def test_methods_reward_the_selector_and_record_it(name, pool, data):
     )
 
 
+def test_teapot_rewards_every_step_and_credits_the_teachers_that_it_drew(pool, data):
+    rosy, credited, drawn = rx.Rosy(len(pool)), [], []
+    rosy.update = lambda chosen, reward: credited.append(set(chosen))
+    changes = {"opening_tasks": 8, "opening_every": 2, "replay_tasks": 1, "ways": 5}
+    method = tiny("teapot", pool, data, changes, select=rosy)
+
+    def marked(recovery, teachers):  # Each pixel names its teacher.
+        drawn.append(set(teachers))
+        blank = torch.zeros(5, 4, 3, 16, 16, dtype=torch.uint8)
+        return [rx.inversion.RecoveredTask(t, torch.arange(5), blank + t) for t in teachers]
+
+    def replay(images, rng, loss=method._replay_loss):
+        drawn.append(set((255 * images).round().long().unique().tolist()))
+        return loss(images, rng)
+
+    method.recover, method._replay_loss = marked, replay
+    while not method.finished:
+        method.step()
+    assert credited == drawn
+    assert len(credited) == method.total_steps
+
+
 def test_rejected_teachers_stay_out_of_the_memory(pool, data):
     untrained = rx.ModelPool(
         rx.Teacher(rx.nn.Conv4(4, 5, input_size=16), input_size=16) for _ in range(8)

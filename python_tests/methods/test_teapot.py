@@ -10,7 +10,7 @@ from rdfml_ext.methods.plateau import Plateau
 
 
 @pytest.mark.parametrize(
-    ("learner", "steps", "gain"), [("protonet", 60, 10), ("anil", 100, 10), ("maml", 200, 5)]
+    ("learner", "steps", "gain"), [("protonet", 60, 10), ("anil", 100, 10), ("maml", 100, 10)]
 )
 def test_every_learner_beats_its_untrained_start(learner, steps, gain, pool, data):
     changes = {
@@ -39,6 +39,31 @@ def test_new_tasks_come_when_validation_stalls(pool, data):
     assert steps_that_recover(method) == [0, 5]
 
 
+@pytest.mark.parametrize(("restarts", "expected"), [(False, [0, 3, 5, 7]), (True, [0, 3])])
+def test_a_gain_counts_from_the_latest_new_tasks_or_from_the_start(restarts, expected, pool, data):
+    method = tiny("teapot", pool, data, {"patience": 2, "plateau_restarts": restarts})
+    method.val_accuracy = iter([9, 1, 1, 2, 3, 4, 5, 6, 7]).__next__
+    assert steps_that_recover(method) == expected
+
+
+@pytest.mark.parametrize("learner", ["anil", "maml"])
+def test_the_head_is_meta_learned_and_serves_any_number_of_ways(learner, pool, data, tmp_path):
+    config = rx.Teapot.preset("fast", learner).replace(TINY["teapot"], steps=2)
+    method = rx.Teapot(pool, config=config.replace({"encoder.task_ways": 3}), device="cpu")
+    before = method.encoder.task_head.weight.clone()
+    method.fit(tmp_path)
+    encoder = rx.load_encoder(tmp_path)
+    assert not torch.equal(encoder.task_head.weight, before)
+    encoder.task_head.bias.data[1] = 1e4
+    for ways in 2, 6:
+        images = torch.rand(2 * ways, 3, 16, 16)
+        classifier = rx.FewShotClassifier(encoder).fit(images, torch.arange(2 * ways) % ways)
+        assert set(classifier.predict(images)) == {1}
+        assert rx.evaluate(encoder, data.test, ways=ways, episodes=2).mean == pytest.approx(
+            100 / ways
+        )
+
+
 def test_without_validation_they_come_at_a_fixed_interval(pool, data):
     assert steps_that_recover(tiny("teapot", pool, data, {"patience": 3}, val=None)) == [0, 3, 6]
 
@@ -52,6 +77,7 @@ def test_the_paper_preset_runs(pool, data):
     }
     method = rx.Teapot(pool, config=rx.Teapot.preset("paper").replace(small), device="cpu")
     assert steps_that_recover(method) == [0]
+    assert method.memory.capacity == 20
 
 
 def task(teacher):
@@ -64,7 +90,7 @@ def test_replay_draws_distinct_classes_across_the_latest_tasks():
     memory = MemoryBank(capacity=3)
     memory.add([task(0), task(1), task(2), task(2)])
     values = (
-        255 * memory.interpolated(20, 5, 2, torch.Generator().manual_seed(0))[..., 0, 0, 0]
+        255 * memory.interpolated(20, 5, 2, torch.Generator().manual_seed(0)).images[..., 0, 0, 0]
     ).round()
     assert torch.equal(values[..., 0], values[..., 1])
     assert all(len(row.unique()) == 5 for row in values)
@@ -75,7 +101,7 @@ def test_replayed_classes_come_in_groups_from_one_teacher():
     memory = MemoryBank(capacity=9)
     memory.add([task(teacher) for teacher in (4, 0, 7, 2)])
     drawn = memory.interpolated(30, 6, 1, torch.Generator().manual_seed(0), together=3)
-    values = (255 * drawn[..., 0, 0, 0, 0]).round().view(30, 2, 3)
+    values = (255 * drawn.images[..., 0, 0, 0, 0]).round().view(30, 2, 3)
     assert (values // 10 == values[..., :1] // 10).all()
     assert all(len(row.unique()) == 6 for row in values)
     assert len(values[:, 0, 0].unique()) > 8

@@ -81,6 +81,12 @@ def custom_function_in_place(net, z):
     return Swish.apply(net.relu(y)) + y
 
 
+def written_through_a_view(net, z):
+    y = net.bn(z) * 2
+    y.view(len(y), -1)[:, :5] = 0
+    return y
+
+
 SCRIPTED = torch.jit.CompilationUnit("def f(x):\n    return x.tanh() * 2\n").f
 BODIES = {
     **{
@@ -92,6 +98,7 @@ BODIES = {
             residual_changed_later,
             without_grad,
             custom_function_in_place,
+            written_through_a_view,
         )
     },
     "shared layer": lambda net, z: (net.bn(z) + net.bn(net.conv2(z))).relu(),
@@ -106,6 +113,9 @@ BODIES = {
     "other pooling": lambda net, z: F.max_pool2d(net.bn(z).relu(), 3, 2, ceil_mode=True),
     "pooled twice": lambda net, z: F.max_pool2d(F.max_pool2d(net.bn(z), 2), 2).relu(),
     "view": lambda net, z: net.bn(z).relu().view(len(z), -1),
+    "strides": lambda net, z: (
+        net.bn(z).as_strided((3, 5), (64, 1)) + z.as_strided((3, 5), z.stride()[1:3])
+    ),
     "branch on values": lambda net, z: y.relu() if (y := net.bn(z)).mean() > 0 else -y,
     "custom function": lambda net, z: Swish.apply(net.bn(z)),
     "torchscript": lambda net, z: SCRIPTED(net.bn(z).relu()),

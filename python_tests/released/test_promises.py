@@ -58,6 +58,13 @@ def test_the_public_names_and_signatures_are_as_pinned():
     assert list(surface()) == (HERE / "surface.txt").read_text().splitlines()
 
 
+# These say only how a GPU does the same work.
+NEW_DEFAULTS = {
+    ("rdfml_ext.inversion.Recovery.__init__", "stack=16"): "stack=None",
+    ("rdfml_ext.inversion.Recovery.__init__", "cuda_graph=False"): "cuda_graph=True",
+}
+
+
 def parsed(line):
     """A line's name; its positional parameters, with their defaults; and the rest of its words."""
     if match := re.fullmatch(r"([\w.]+)\((.*)\)", line):
@@ -74,7 +81,7 @@ def test_every_call_that_a_release_took_is_still_taken(stored):
     for name, positional, named in map(parsed, (stored / "surface.txt").read_text().splitlines()):
         own, own_named = now[name]
         for old, new in zip(positional, own[: len(positional)], strict=True):
-            assert new == old or new.startswith(f"{old}="), name
+            assert new == NEW_DEFAULTS.get((name, old), old) or new.startswith(f"{old}="), name
         assert all("=" in added for added in own[len(positional) :]), name
         assert named <= own_named | set(own), name
 
@@ -83,7 +90,9 @@ UNFINISHED = HERE / "format-1/methods"
 COMMANDS = json.loads((UNFINISHED / "commands.json").read_text())
 
 
-@pytest.mark.filterwarnings("ignore:DRO rewards", "ignore:the images that RESISTANCE")
+@pytest.mark.filterwarnings(
+    "ignore:DRO rewards", "ignore:ROSY is rewarded", "ignore:the images that RESISTANCE"
+)
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_methods_format_1_run_opens_and_resumes_under_its_own_settings(
     name, tmp_path, monkeypatch

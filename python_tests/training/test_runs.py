@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import json
 import os
@@ -10,7 +11,7 @@ from toys import KINDS, same_weights, tiny
 import rdfml_ext as rx
 from rdfml_ext._support import ranks
 from rdfml_ext._support.storage import load_state, save_state
-from rdfml_ext.training import Run
+from rdfml_ext.training import Run, pretrain
 from rdfml_ext.training.muon import orthogonalise
 
 
@@ -145,6 +146,17 @@ def test_pretraining_resumes_with_the_models_that_are_missing(data, tmp_path):
         rx.pretrain_pool(data.train, tmp_path, config, resume=True, device="cpu").describe()
         == whole
     )
+
+
+def test_the_papers_pretraining_is_60_shuffled_epochs_at_a_constant_rate(tmp_path, monkeypatch):
+    images, rates, seen = torch.arange(10).view(10, 1, 1, 1).expand(-1, 3, 16, 16).byte(), [], []
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda o: rates.append(o.param_groups[0]["lr"]))
+    monkeypatch.setattr(pretrain, "shift_and_flip", lambda x, *_: seen.append(x[:, 0, 0, 0]) or x)
+    small = {"models": 1, "batch": 5, "width": 1, "input_size": 16}
+    config = dataclasses.replace(rx.PretrainConfig.preset("paper"), **small)
+    rx.pretrain_pool((images, torch.arange(10) % 5), tmp_path, config, device="cpu")
+    assert rates == [1e-3] * 120
+    assert {len(epoch.unique()) for epoch in torch.cat(seen).view(60, 10)} == {10}
 
 
 @pytest.mark.parametrize("shape", [(8, 30), (30, 8)], ids=str)

@@ -35,7 +35,7 @@ def device_of(module: nn.Module, default: Device = "cpu") -> torch.device:
 
 
 def memory_of(device: torch.device) -> int:
-    """An accelerator's bytes. Not the free ones, so that a run does not depend on its neighbours."""
+    """An accelerator's bytes. Not the free ones, which would depend on other processes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return 8 << 30

@@ -20,15 +20,19 @@ def pretrain(
     models: Annotated[int, Option(help="How many classifiers.")] = PretrainConfig.models,
     ways: Annotated[int, Option(help="Classes a classifier.")] = PretrainConfig.ways,
     steps: Annotated[
-        int, Option(help="Steps a classifier; 0 leaves them untrained.")
-    ] = PretrainConfig.steps,
+        int | None,
+        Option(help="Steps a classifier, in place of the preset's; 0 leaves them untrained."),
+    ] = None,
+    preset: Annotated[str, Option(help="fast, or paper: 60 epochs at a rate of 0.001.")] = "fast",
     settings: o.Settings = None,
     seed: o.Seed = 0,
     device: o.Device = None,
     resume: o.Resume = False,
 ) -> None:
     """Train a pool of small classifiers, each on a few of the training classes."""
-    config = override(PretrainConfig(models, ways, steps), o.assignments(settings))
+    length = {} if steps is None else {"steps": steps, "epochs": None}
+    changes = {"models": models, "ways": ways, **length, **o.assignments(settings)}
+    config = override(PretrainConfig.preset(preset), changes)
     splits = load_dataset(data, split)
     if not splits.divided:
         warnings.warn(

@@ -10,7 +10,7 @@ _IMAGES_PER_COPY = 1024
 
 
 class ResidentImages:
-    """An `ImageSet` at one size. It is copied to a GPU whole, if it fits a quarter of the memory."""
+    """An `ImageSet` at one size. It is copied to a GPU whole, if it fits a quarter of that."""
 
     def __init__(self, data: ImageSet, size: int, device: torch.device) -> None:
         self._data, self._size, self._device = data, size, device

@@ -22,7 +22,7 @@ def measure_calibration(encoder: Encoder, val: ImageSet) -> list[tuple[int, floa
     with frozen(encoder):
         rows = torch.arange(len(val))
         embeddings = embed_images(encoder, val, rows, encoder.input_size, device_of(encoder))
-    return calibration_from(embeddings.cpu(), val, learner)
+    return calibration_from(embeddings.cpu(), val, learner.on(encoder))
 
 
 @torch.no_grad()

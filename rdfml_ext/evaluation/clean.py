@@ -81,7 +81,9 @@ def _embedded_once(encoder: nn.Module, data: ImageSet, tasks: Episodes, head: He
     if not embeddings.isfinite().all():
         raise InputError("the encoder gives NaN or infinite embeddings")
     support, query = local.split([tasks.support.shape[1], tasks.query.shape[1]], 1)
-    return score_embeddings(embeddings, Episodes(tasks.classes, support, query), head).tolist()
+    return score_embeddings(
+        embeddings, Episodes(tasks.classes, support, query), head.on(encoder)
+    ).tolist()
 
 
 def _one_at_a_time(

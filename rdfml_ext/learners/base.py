@@ -92,9 +92,13 @@ class Head(Learner):
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
         """Fit tasks from (B, S, D) embeddings. The result maps (B, Q, D) to (B, Q, ways)."""
 
+    def on(self, encoder: nn.Module) -> "Head":
+        """Itself, given the encoder: a head may start from weights that the encoder holds."""
+        return self
+
     def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
         with torch.no_grad():
-            score = self.fit(embed(encoder, support)[None], labels[None], ways)
+            score = self.on(encoder).fit(embed(encoder, support)[None], labels[None], ways)
         return lambda images: score(embed(encoder, images)[None])[0]
 
     def meta_logits(
@@ -109,4 +113,4 @@ class Head(Learner):
         features = mix_tasks(embed(encoder, torch.cat([support, query], 1)), mix)
         known, unknown = features.split([support.shape[1], query.shape[1]], 1)
         with torch.autocast(features.device.type, enabled=False):
-            return self.fit(known, labels, ways, training=True)(unknown)
+            return self.on(encoder).fit(known, labels, ways, training=True)(unknown)

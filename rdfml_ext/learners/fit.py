@@ -115,7 +115,9 @@ class Fit(nn.Module):
         with torch.inference_mode(False), torch.no_grad(), seeded("fit"):
             if isinstance(self.learner, Head):
                 wide = torch.promote_types(self.embeddings.dtype, torch.float32)
-                return self.learner.fit(self.embeddings[rows].to(wide)[None], targets[None], ways)
+                return self.learner.on(encoder).fit(
+                    self.embeddings[rows].to(wide)[None], targets[None], ways
+                )
             assert self.images is not None
             with torch.enable_grad():
                 return self.learner.adapt(encoder, self.images[rows], targets, ways)

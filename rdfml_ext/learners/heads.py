@@ -1,5 +1,6 @@
 """Classifiers on fixed embeddings, each fitted for a whole batch of tasks at once."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.settings import Count, Positive, Settings
 from rdfml_ext.learners.base import Head, Scorer
+from rdfml_ext.nn.encoder import first_head
 from rdfml_ext.ops import proto_logits
 
 
@@ -88,7 +90,9 @@ class ProtoNet(Head, Settings):
 
 @dataclass(frozen=True)
 class Anil(Head, Settings):
-    """A few steps of gradient descent on a linear head that starts from zero.
+    """A few steps of gradient descent on a linear head.
+
+    It starts from the encoder's meta-learned head, or from zero if there is none.
 
     Attributes:
         inner_lr: The size of those steps.
@@ -100,15 +104,23 @@ class Anil(Head, Settings):
     train_steps: Count = 5
     test_steps: Count = 10
 
+    def on(self, encoder: nn.Module) -> Head:
+        bound = copy.copy(self)
+        vars(bound)["_encoder"] = encoder
+        return bound
+
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
-        # The weights stay a combination of the support embeddings, so only its coefficients move.
-        targets = F.one_hot(labels, ways).to(support.dtype)
+        start = first_head(vars(self).get("_encoder"), ways)
+        weight, bias = start or (support.new_zeros(ways, support.shape[2]), support.new_zeros(ways))
+        weight, bias = weight.T.to(support), bias.to(support)
+        # The change stays a combination of the support embeddings, so only its coefficients move.
+        first, targets = support @ weight + bias, F.one_hot(labels, ways).to(support.dtype)
         gram = support @ support.mT + 1  # The one is the bias's constant input.
         coefficients = torch.zeros_like(targets)
         for _ in range(self.train_steps if training else self.test_steps):
-            error = (gram @ coefficients).softmax(-1) - targets
+            error = (first + gram @ coefficients).softmax(-1) - targets
             coefficients = coefficients - self.inner_lr / support.shape[1] * error
-        return _Linear(support.mT @ coefficients, coefficients.sum(1, keepdim=True))
+        return _Linear(weight + support.mT @ coefficients, bias + coefficients.sum(1, keepdim=True))
 
 
 @dataclass(frozen=True)

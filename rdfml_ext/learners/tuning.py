@@ -1,6 +1,7 @@
 """Learners that change the encoder's weights for each task. The encoder itself is left alone."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,14 +14,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from rdfml_ext._support.devices import copy_of
 from rdfml_ext._support.settings import Count, Positive, Settings
 from rdfml_ext.learners.base import Learner, Scorer, embed, mix_tasks
+from rdfml_ext.nn.encoder import first_head
 
 
 class _Adapted:
-    """An encoder with weights of its own and a linear head that starts from zero."""
+    """An encoder with weights of its own, and a linear head: its meta-learned one, or zeros."""
 
     def __init__(self, encoder: nn.Module, weights: dict[str, Tensor], ways: int) -> None:
-        self.encoder, self.weights, self.ways = encoder, weights, ways
-        self.head: list[Tensor] = []
+        self.encoder, self.ways = encoder, ways
+        self.weights = {k: v for k, v in weights.items() if not k.startswith("task_head.")}
+        self.head: list[Tensor] = list(first_head(encoder, ways) or ())
 
     def __call__(self, images: Tensor) -> Tensor:
         # named_parameters lists tied weights once, and functional_call keeps them tied.
@@ -31,14 +34,26 @@ class _Adapted:
             self.head = [features.new_zeros(shape, requires_grad=True) for shape in shapes]
         return F.linear(features, *self.head)
 
-    def descend(self, images: Tensor, labels: Tensor, lr: float, second_order: bool) -> None:
-        loss = F.cross_entropy(self(images), labels)
-        tensors = [*self.weights.values(), *self.head]
-        grads = torch.autograd.grad(
-            loss, tensors, create_graph=second_order, materialize_grads=True
-        )
-        *weights, weight, bias = (t.add(g, alpha=-lr) for t, g in zip(tensors, grads, strict=True))
-        self.weights, self.head = dict(zip(self.weights, weights, strict=True)), [weight, bias]
+    def descend(self, images: Tensor, labels: Tensor, rule: "Maml", training: bool) -> None:
+        whole = training and not rule.first_order
+        for step in range(rule.train_steps if training else rule.test_steps):
+            loss = F.cross_entropy(self(images), labels)
+            if step == 0 and rule.head_lr is not None:
+                grads = torch.autograd.grad(loss, self.head, create_graph=training)
+                self.head = _stepped(self.head, grads, rule.head_lr)
+                # New nodes, so that later steps do not differentiate through the head's history.
+                self.weights = {
+                    name: weight.view_as(weight) for name, weight in self.weights.items()
+                }
+                continue
+            tensors = [*self.weights.values(), *self.head]
+            grads = torch.autograd.grad(loss, tensors, create_graph=whole, materialize_grads=True)
+            *weights, weight, bias = _stepped(tensors, grads, rule.inner_lr)
+            self.weights, self.head = dict(zip(self.weights, weights, strict=True)), [weight, bias]
+
+
+def _stepped(tensors: Sequence[Tensor], grads: Sequence[Tensor], lr: float) -> list[Tensor]:
+    return [tensor.add(grad, alpha=-lr) for tensor, grad in zip(tensors, grads, strict=True)]
 
 
 class _Tuned(nn.Module):
@@ -77,7 +92,7 @@ class _Tuning(Learner, Settings):
             self._tune(adapted, support, labels.clone())
             with torch.no_grad():
                 for name, parameter in model.requires_grad_(False).named_parameters():
-                    parameter.copy_(adapted.weights[name]).grad = None
+                    parameter.copy_(adapted.weights.get(name, parameter)).grad = None
                 model(support)
         return _Tuned(model, *adapted.head).eval()
 
@@ -92,6 +107,8 @@ class Maml(_Tuning):
         inner_lr: The size of the steps.
         train_steps, test_steps: How many are taken in training, and afterwards.
         first_order: Whether training leaves out the second derivatives, which is far cheaper.
+        head_lr: If given, the first step moves the head alone, and has this size. Training always
+            differentiates through that step, which takes no second derivative of the encoder.
     """
 
     name = "maml"
@@ -99,10 +116,10 @@ class Maml(_Tuning):
     train_steps: Count = 5
     test_steps: Count = 10
     first_order: bool = False
+    head_lr: Positive | None = None
 
     def _tune(self, adapted: _Adapted, support: Tensor, labels: Tensor) -> None:
-        for _ in range(self.test_steps):
-            adapted.descend(support, labels, self.inner_lr, second_order=False)
+        adapted.descend(support, labels, self, training=False)
 
     def meta_logits(
         self,
@@ -121,8 +138,7 @@ class Maml(_Tuning):
             mix_tasks(support, mix), labels, mix_tasks(query, mix), strict=True
         ):
             adapted = _Adapted(encoder, weights, ways)
-            for _ in range(self.train_steps):
-                adapted.descend(known, own, self.inner_lr, not self.first_order)
+            adapted.descend(known, own, self, training=True)
             logits.append(adapted(unknown))
         return torch.stack(logits)
 
@@ -142,6 +158,7 @@ class FineTune(_Tuning):
     def _tune(self, adapted: _Adapted, support: Tensor, labels: Tensor) -> None:
         with torch.no_grad():
             adapted(support[:2])  # The first call makes the head.
+        adapted.head = [tensor.detach().clone().requires_grad_() for tensor in adapted.head]
         tensors = [*adapted.weights.values(), *adapted.head]
         optimizer = torch.optim.Adam(tensors, self.lr, fused=True)
         for _ in range(self.steps):

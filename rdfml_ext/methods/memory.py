@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,11 @@ from rdfml_ext.data.images import to_floats
 from rdfml_ext.inversion import RecoveredTask
 
 _SHOWN_TASKS, _SHOWN_IMAGES = 3, 20
+
+
+class Replay(NamedTuple):
+    images: Tensor  # (tasks, ways, per_class, 3, H, W)
+    teachers: list[int]  # whose classes these are
 
 
 class MemoryBank:
@@ -48,8 +53,8 @@ class MemoryBank:
 
     def interpolated(
         self, count: int, ways: int, per_class: int, rng: torch.Generator, together: int = 1
-    ) -> Tensor:
-        """(count, ways, per_class, 3, H, W): tasks whose classes come from any stored tasks.
+    ) -> Replay:
+        """Tasks whose classes come from any stored tasks.
 
         Classes come in groups of up to `together` from one teacher. Tasks have fewer ways while
         the bank has fewer classes.
@@ -60,7 +65,8 @@ class MemoryBank:
         drawn = distinct_below(sizes[classes], per_class, rng)
         picks = zip(classes.flatten().tolist(), drawn.flatten(0, 1).tolist(), strict=True)
         images = [self._classes[c][i // size][i % size] for c, indices in picks for i in indices]
-        return to_floats(torch.stack(images)).unflatten(0, drawn.shape)
+        teachers = self._teachers[classes].unique().tolist()
+        return Replay(to_floats(torch.stack(images)).unflatten(0, drawn.shape), teachers)
 
     def _shuffled_in_groups(self, count: int, together: int, rng: torch.Generator) -> Tensor:
         """`count` orders of all classes. Each teacher's are cut into groups, which stay whole."""
@@ -70,14 +76,13 @@ class MemoryBank:
         leader = place - (place - first) % together
         return (teachers + within).argsort().gather(1, between[:, leader].argsort(stable=True))
 
-    def whole(self, count: int, per_class: int, rng: torch.Generator) -> Tensor:
-        """The same shape, but each task is one stored task."""
-        tasks = [
-            self.tasks[i].images for i in torch.randint(len(self.tasks), (count,), generator=rng)
-        ]
-        ways = min(map(len, tasks))
-        order = torch.randperm(tasks[0].shape[1], generator=rng)[:per_class]
-        return to_floats(torch.stack([images[:ways, order] for images in tasks]))
+    def whole(self, count: int, per_class: int, rng: torch.Generator) -> Replay:
+        """Stored tasks as they are."""
+        tasks = [self.tasks[i] for i in torch.randint(len(self.tasks), (count,), generator=rng)]
+        ways = min(len(task.images) for task in tasks)
+        order = torch.randperm(tasks[0].images.shape[1], generator=rng)[:per_class]
+        images = torch.stack([task.images[:ways, order] for task in tasks])
+        return Replay(to_floats(images), sorted({task.teacher for task in tasks}))
 
     def images(self, count: int, rng: torch.Generator) -> Tensor:
         """(count, 3, H, W), from random classes."""

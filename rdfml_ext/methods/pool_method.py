@@ -5,16 +5,21 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.seeds import derive_seed
+from rdfml_ext.evaluation.clean import evaluate, task_shape
 from rdfml_ext.inversion import RecoveredTask, Recovery
+from rdfml_ext.learners import Head
+from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.methods.selection import Selector, make_selector
 from rdfml_ext.pool import ModelPool, Teacher
 from rdfml_ext.training import Config, Method
 from rdfml_ext.training.method import validation_images
 
 C = TypeVar("C", bound=Config)
+_REWARD_CLASSES, _REWARD_IMAGES, _REWARD_TASKS, _REWARD_TASKS_IF_TUNED = 16, 12, 50, 4
 
 
 class PoolMethod(Method[C]):
@@ -59,7 +64,27 @@ class PoolMethod(Method[C]):
     def reward(self, teachers: Sequence[int]) -> None:
         """Tell a selector that learns how well the encoder does after training on `teachers`."""
         if self.selector.learns:
-            self.selector.update(teachers, self.val_accuracy() / 100)
+            shares = ranks.gather(list(teachers))  # Ranks may have drawn different ones.
+            alike = all(share == shares[0] for share in shares)
+            self.selector.update(
+                shares[0] if alike else sorted(set().union(*shares)), self._reward()
+            )
+
+    def _reward(self) -> float:
+        """Accuracy on a handful of fixed validation tasks, few enough to score at every step."""
+        assert self.val is not None
+        few = self.val.subset(range(min(len(self.val.classes), _REWARD_CLASSES)), _REWARD_IMAGES)
+        is_head = isinstance(learner_for(self.encoder, None), Head)
+        episodes, precision = (
+            _REWARD_TASKS if is_head else _REWARD_TASKS_IF_TUNED,
+            self.config.precision,
+        )
+        return (
+            evaluate(
+                self.encoder, few, **task_shape(few), episodes=episodes, precision=precision
+            ).mean
+            / 100
+        )
 
     def recover(self, recovery: Recovery, teachers: Sequence[int]) -> list[RecoveredTask]:
         """One task of images from each of `teachers`, at the encoder's input size."""

@@ -207,8 +207,8 @@ class BNStatLoss:
     def _terms(self, layers: list[_Moments], stats: list[Tensor]) -> list[Tensor]:
         """Layers of one width are measured together, which takes far fewer launches."""
         if callable(distance := self._distance):
-            pairs = zip(layers, stats, strict=True)
-            return [_scalar(distance(*own.to(one.dtype), *one.targets)) for one, own in pairs]
+            pairs = ((own.to(one.dtype), one) for one, own in zip(layers, stats, strict=True))
+            return [_scalar(distance(own[0], own[1], *one.targets)) for own, one in pairs]
         alike: dict[Any, list[int]] = {}
         for i, own in enumerate(stats):
             alike.setdefault((own.shape, own.device, layers[i].dtype), []).append(i)

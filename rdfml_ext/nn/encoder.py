@@ -36,6 +36,7 @@ class EncoderSpec(Settings):
         branches: How many copies of the backbone have their features concatenated.
         mean, std: What images are normalised by: one number, or one for each colour.
         centre: Whether the mean training embedding is subtracted, outside training.
+        task_ways: The classes of a meta-learned head, from which ANIL and MAML start each task.
     """
 
     arch: str = "conv4"
@@ -47,6 +48,7 @@ class EncoderSpec(Settings):
     mean: Finite | tuple[Finite, ...] = (0.5,)
     std: Positive | tuple[Positive, ...] = (0.25,)
     centre: bool = False
+    task_ways: Annotated[int, Meta(ge=2, le=4096)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,6 +84,7 @@ class Encoder(nn.Module):
     Attributes:
         input_size: The side that images are resized to.
         learner: The name and settings of the few-shot learner that it was trained for.
+        task_head: The meta-learned head, if it has one. It plays no part in an embedding.
         calibration: Pairs of a number of shots and the margin between logits that gave honest
             probabilities with so many, on the validation classes. Empty if there were none.
     """
@@ -107,6 +110,9 @@ class Encoder(nn.Module):
         if spec.projection is not None:
             self.head, self.dim = nn.Linear(self.dim, spec.projection), spec.projection
         self.centre = _Centre(self.dim) if spec.centre else nn.Identity()
+        self.task_head = None if spec.task_ways is None else nn.Linear(self.dim, spec.task_ways)
+        for tensor in self.task_head.parameters() if self.task_head else ():
+            nn.init.zeros_(tensor)  # A task's labels are in any order, so random ones only mislead.
         self.to(device)
 
     def project(self, images: Tensor) -> Tensor:
@@ -123,6 +129,14 @@ class Encoder(nn.Module):
 
 def input_size(encoder: nn.Module) -> int | None:
     return encoder.input_size if isinstance(encoder, Encoder) else None
+
+
+def first_head(encoder: nn.Module | None, ways: int) -> tuple[Tensor, Tensor] | None:
+    """The weight and bias that a task's head starts from. Further classes get zeros."""
+    if not isinstance(encoder, Encoder) or (head := getattr(encoder, "task_head", None)) is None:
+        return None
+    extra = ways - head.out_features
+    return F.pad(head.weight, (0, 0, 0, extra)), F.pad(head.bias, (0, extra))
 
 
 def describe_encoder(encoder: Encoder) -> dict[str, Any]:

@@ -122,13 +122,24 @@ class FrozenTeacher(nn.Module):
         return output[:, None] if output.dim() == 1 else output
 
     def _speed_up(self, probe: Tensor, output: Tensor) -> None:
-        """Fuse the model, unless it then gives another output: it relies on its memory layout."""
-        self._fuses = True
-        try:
+        """Use channels-last weights, and fuse. A model that relies on its layout is left alone."""
+
+        def is_the_same() -> bool:
             slack = 1e-3 * max(1.0, float(output.abs().max()))
-            self._fuses = torch.allclose(self._output(probe), output, rtol=0, atol=slack)
-        except Exception:
-            self._fuses = False
+            try:
+                return torch.allclose(self._output(probe), output, rtol=0, atol=slack)
+            except Exception:  # It views its activations, or hands them to its own kernels.
+                return False
+
+        weights = [p for p in self.model.parameters() if p.dim() == 4]
+        originals = [weight.data for weight in weights]
+        for weight in weights:
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+        if not is_the_same():
+            for weight, original in zip(weights, originals, strict=True):
+                weight.data = original
+        self._fuses = True
+        self._fuses = is_the_same()
 
 
 def _check_values(model: nn.Module) -> None:

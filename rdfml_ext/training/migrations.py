@@ -21,7 +21,11 @@ _RENAMED = {
     "least_tasks": "min_tasks",
 }
 # For the settings that format 1 lacks, the values that give its behaviour.
-_ADDED: dict[str, dict[str, Any]] = {"distill": {"choose": False}}
+_ADDED: dict[str, dict[str, Any]] = {
+    "distill": {"choose": False, "noise": 0.0},
+    "teapot": {"plateau_restarts": False},
+    "resistance": {"unify_from": 0.0, "head": "nearest-mean"},
+}
 
 
 def migrate(description: dict[str, Any]) -> dict[str, Any]:
@@ -32,6 +36,8 @@ def migrate(description: dict[str, Any]) -> dict[str, Any]:
     preset = {}
     if isinstance(learner := config.get("learner"), dict):
         preset["learner"] = learner.get("kind")
+        learner |= {"head_lr": None} if learner.get("kind") == "maml" else {}
+    config["encoder"] = config["encoder"] | {"task_ways": None}
     if description["method"] == "distill":
         preset["robust"] = bool(config.get("robust_weight"))
     encoder = _settings(description["encoder"])
@@ -62,5 +68,7 @@ def corrections(stored: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
         return
     if stored["method"] == "dro" and given["selector"]["name"] == "Rosy":
         yield "DRO rewards ROSY from here on, which it did not when this run began"
+    if stored["method"] in ("teapot", "purer") and given["selector"]["name"] == "Rosy":
+        yield "ROSY is rewarded at every step from here on, as in its paper"
     if stored["method"] == "resistance" and "pool" in given:
         yield "the images that RESISTANCE recovers now follow its flip and precision settings"

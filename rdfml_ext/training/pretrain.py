@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device, Precision, autocast, resolve_device, to_device
@@ -37,7 +38,7 @@ _RECIPE = "pretrain.json"
 
 @dataclass(frozen=True)
 class PretrainConfig(Settings):
-    """Adam on a one-cycle schedule. Zero `steps` or `shuffle_labels` make poison.
+    """How each classifier is trained, with Adam. Zero `steps` or `shuffle_labels` make poison.
 
     Attributes:
         models, ways: How many classifiers, and how many classes each has.
@@ -46,6 +47,8 @@ class PretrainConfig(Settings):
         flip: Whether mirroring keeps an image's class.
         shuffle_labels: Whether to train on wrong labels.
         precision: "auto" is bfloat16 where the hardware has it, and float32 elsewhere.
+        epochs: If given, so many shuffled passes over a model's images take the place of `steps`.
+        schedule: Whether the rate rises and falls again, or stays at `lr`.
     """
 
     models: Size = 100
@@ -59,6 +62,14 @@ class PretrainConfig(Settings):
     flip: bool = True
     shuffle_labels: bool = False
     precision: Precision = "auto"
+    epochs: Size | None = None
+    schedule: Literal["one-cycle", "constant"] = "one-cycle"
+
+    @classmethod
+    def preset(cls, name: str = "fast") -> "PretrainConfig":
+        """The defaults, "fast"; or "paper", the TEAPOT paper's 60 epochs at a rate of 0.001."""
+        check_choice("pretrain preset", name, ("fast", "paper"))
+        return cls() if name == "fast" else cls(lr=1e-3, epochs=60, schedule="constant")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,6 +80,16 @@ class PretrainConfig(Settings):
     def build(self) -> torch.nn.Module:
         """One untrained classifier."""
         return BACKBONES[self.arch](self.width, num_classes=self.ways, input_size=self.input_size)
+
+
+def _batches(images: int, config: PretrainConfig, rng: torch.Generator) -> Iterator[Tensor]:
+    while True:
+        if config.epochs is None:
+            yield torch.randint(images, (config.batch,), generator=rng)
+        else:
+            yield from torch.randperm(images, generator=rng).tensor_split(
+                -(-images // config.batch)
+            )
 
 
 def _train_one(
@@ -89,10 +110,11 @@ def _train_one(
         model = config.build().to(device)
     pixels = ResidentImages(task, config.input_size, device)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    for step in range(config.steps):
-        progress = (step + 0.5) / config.steps
-        optimizer.param_groups[0]["lr"] = config.lr * min(progress / 0.3, (1 - progress) / 0.7)
-        batch = torch.randint(len(task), (config.batch,), generator=rng)
+    steps = config.steps if config.epochs is None else config.epochs * -(-len(task) // config.batch)
+    for step, batch in zip(range(steps), _batches(len(task), config, rng), strict=False):
+        progress = (step + 0.5) / steps
+        share = min(progress / 0.3, (1 - progress) / 0.7) if config.schedule == "one-cycle" else 1
+        optimizer.param_groups[0]["lr"] = config.lr * share
         images = shift_and_flip(pixels[batch], rng, config.flip)
         with autocast(device, config.precision):
             loss = F.cross_entropy(model(preprocess(images)), to_device(labels[batch], device))

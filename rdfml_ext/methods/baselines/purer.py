@@ -137,7 +137,8 @@ class Purer(PoolMethod[PurerConfig]):
     def variant(cls, name: str, learner: str = "protonet") -> Mapping[str, Any]:
         check_choice("learner", learner, ("protonet", "anil"))
         anil = Anil(inner_lr=0.1 if name == "fast" else 0.01)
-        return {"learner": anil} if learner == "anil" else {}
+        learned = {} if name == "fast" else {"encoder.task_ways": 5}
+        return {"learner": anil, **learned} if learner == "anil" else {}
 
     @classmethod
     def preset(cls, name: str = "fast", learner: str = "protonet", **options: Any) -> PurerConfig:
@@ -170,16 +171,16 @@ class Purer(PoolMethod[PurerConfig]):
                 (-config.hardness * self._episodes(seats.by_class(), 1, "harder")[0]).backward()
         seats.descend()
 
-        loss, accuracy = self._episodes(
+        loss, accuracy, teachers = self._episodes(
             seats.by_class().detach(), ranks.my_share(config.episodes), "learn"
         )
         ranks.average([accuracy])
         self.plateau.observe(float(accuracy))
         metrics = {"loss": self.update(loss, step), "train_accuracy": 100 * float(accuracy)}
-        on_trial = self.selector.learns and not self.selector.vetted
-        if on_trial and (step + 1) % config.reseat_every == 0:
-            self.reward(seats.teachers)
-            self._seat(step // config.reseat_every % len(seats.images), self.select(1)[0])
+        if self.selector.learns and not self.selector.vetted:
+            self.reward(teachers)
+            if (step + 1) % config.reseat_every == 0:
+                self._seat(step // config.reseat_every % len(seats.images), self.select(1)[0])
         return metrics
 
     def _inversion_loss(self, seat: int) -> Tensor:
@@ -204,8 +205,10 @@ class Purer(PoolMethod[PurerConfig]):
             )
         return loss
 
-    def _episodes(self, images: Tensor, count: int, purpose: str) -> tuple[Tensor, Tensor]:
-        """The learner's loss and accuracy on tasks drawn across all seats' classes."""
+    def _episodes(
+        self, images: Tensor, count: int, purpose: str
+    ) -> tuple[Tensor, Tensor, list[int]]:
+        """The loss and accuracy on tasks drawn across all seats' classes, and whose those were."""
         classes, per_class = images.shape[:2]
         members = torch.arange(classes * per_class).split(per_class)
         ways = min(self.config.ways, classes)
@@ -215,7 +218,15 @@ class Purer(PoolMethod[PurerConfig]):
             logits, labels = query_logits(
                 self.config.learner, self.encoder, tasks, self.config.shots
             )
-        return F.cross_entropy(logits, labels), (logits.argmax(1) == labels).float().mean()
+        owners = [
+            t for t, own in zip(self.seats.teachers, self.seats.outputs, strict=True) for _ in own
+        ]
+        teachers = sorted({owners[label] for label in drawn.classes.flatten().tolist()})
+        return (
+            F.cross_entropy(logits, labels),
+            (logits.argmax(1) == labels).float().mean(),
+            teachers,
+        )
 
     def parts(self) -> Mapping[str, Stateful]:
         return {name: getattr(self, name) for name in ("update", "seats", "plateau", "selector")}

@@ -47,6 +47,8 @@ class DistillationConfig(Config):
         large_macs: A teacher is large if one image costs it more multiply-adds than this. Large
             teachers are inverted only if recovered images are asked for and none is small.
         labelling_macs: The multiply-adds that labelling may cost over the whole run.
+        noise: The deviation of Gaussian noise on three quarters of the student's images, whose
+            targets stay clean. Give `attacks.certify` the same number as its `sigma`.
     """
 
     steps: Count = 8000
@@ -75,6 +77,7 @@ class DistillationConfig(Config):
     choose: bool = True
     large_macs: Positive = 40e6
     labelling_macs: Positive = 6e12
+    noise: NonNegative = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

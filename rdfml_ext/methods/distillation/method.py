@@ -177,6 +177,10 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         config, rng = self.config, self.rng("batch")
         images, targets = self.lessons.draw(ranks.my_share(config.batch), rng)
         images = self._view(images, rng)
+        if config.noise > 0:  # The rest stay clean, as a classifier's examples will be.
+            images[len(images) // 4 :] += config.noise * torch.randn_like(
+                images[len(images) // 4 :]
+            )
         with self.autocast():
             outputs = self.encoder.project(images).float()
             loss = F.mse_loss(outputs, targets)

@@ -33,6 +33,9 @@ class ResistanceConfig(Config):
         redistribute_from, redistribute_every: The paper's T, as a share of the run, and its m.
         harmonise, tau: Whether the more robust learner is slowed down, and how strongly.
         concept_sees_support: Give the concept learner support images as well as queries.
+        unify_from: The share of the run after which the running average starts. Until then the
+            unified encoder is the learners' plain mixture.
+        head: What the finished encoder is scored and used with.
     """
 
     steps: Count = 4000
@@ -63,6 +66,8 @@ class ResistanceConfig(Config):
     harmonise: bool = True
     tau: NonNegative = 0.5
     concept_sees_support: bool = False
+    unify_from: Share = 0.0
+    head: Literal["nearest-mean", "logistic"] = "nearest-mean"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,5 +84,7 @@ PAPER = ResistanceConfig(
     attack="pgd",
     attack_loss="kl",
     beta=0.99,
+    unify_from=40 / 50,
     redistribute_from=40 / 50,
+    head="logistic",
 )

@@ -3,13 +3,13 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rdfml_ext._support.devices import frozen
-from rdfml_ext.learners import Ensemble, ProtoNet
+from rdfml_ext.learners import Ensemble, Learner, LogisticRegression, ProtoNet
 from rdfml_ext.methods.resistance.config import ResistanceConfig
 from rdfml_ext.nn import Encoder
 from rdfml_ext.training import Method, Updater
@@ -26,10 +26,14 @@ class Unifier:
 
     def __init__(self, method: Method[ResistanceConfig], learners: int) -> None:
         self.config = method.config
-        self.encoder = method.new_encoder(ProtoNet(scale=self.config.logit_scale))
+        self.encoder = method.new_encoder(self._learner())
         self.sources = [copy.deepcopy(self.encoder) for _ in range(learners)]
         self.closing_steps = 0
         self.updates: dict[str, Updater] = {}
+
+    def _learner(self) -> Learner:
+        logistic = self.config.head == "logistic"
+        return LogisticRegression() if logistic else ProtoNet(scale=self.config.logit_scale)
 
     def encoders_in_training(self) -> list[Encoder]:
         """Those that the global perturbations are made against."""
@@ -78,8 +82,9 @@ class CoDistillation(Unifier):
     def after_step(self, step: int) -> None:
         config = self.config
         # u <- beta u + (1 - beta)(gamma s + (1 - gamma) c), on weights and running statistics.
-        for u, s, c in zip(*map(_float_state, (self.encoder, *self.sources)), strict=True):
-            u.lerp_(c.lerp(s, config.gamma), 1 - config.beta)
+        u, s, c = (list(_float_state(encoder)) for encoder in (self.encoder, *self.sources))
+        beta = config.beta if step >= config.unify_from * config.steps else 0.0
+        torch._foreach_lerp_(u, torch._foreach_lerp(c, s, config.gamma), 1 - beta)
         started = config.redistribute and step >= config.redistribute_from * config.steps
         if started and (step + 1) % config.redistribute_every == 0:
             for source in self.sources:
@@ -89,11 +94,9 @@ class CoDistillation(Unifier):
 class FeatureEnsemble(Unifier):
     """Both backbones are kept, and their features are concatenated."""
 
-    head: ClassVar[type[ProtoNet] | type[Ensemble]] = ProtoNet
-
     def __init__(self, method: Method[ResistanceConfig], learners: int) -> None:
         super().__init__(method, learners)
-        self.encoder = method.new_encoder(self.head(scale=self.config.logit_scale), branches=2)
+        self.encoder = method.new_encoder(self._learner(), branches=2)
         for source, branch in zip(self.sources, self.encoder.backbone.children(), strict=True):
             source.backbone = branch
 
@@ -101,7 +104,8 @@ class FeatureEnsemble(Unifier):
 class PredictionEnsemble(FeatureEnsemble):
     """Both backbones are kept, and their predictions are averaged."""
 
-    head = Ensemble
+    def _learner(self) -> Learner:
+        return Ensemble(scale=self.config.logit_scale)
 
 
 class FeatureDistillation(Unifier):

@@ -27,6 +27,8 @@ class TeapotConfig(Config):
             `opening_every` steps.
         check_every, patience: After that, validation runs every `check_every` steps, and new tasks
             come after `patience` checks without a gain; with no validation data, as if none gained.
+        plateau_restarts: Whether a gain is one on the best score since the latest new tasks, and
+            not on the best of the whole run.
         task_budget: No more tasks are recovered than this.
         memory_tasks: The bank's capacity.
         replay_tasks, ways, shots, queries: The shape of a replay step.
@@ -61,6 +63,7 @@ class TeapotConfig(Config):
     fade: Share = 0.8
     interpolate: bool = True
     teacher_guided: bool = True
+    plateau_restarts: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,7 +84,9 @@ PAPER = TeapotConfig(
     recovery=Recovery(GeneratorImages()),
     opening_tasks=4,
     check_every=1,
+    plateau_restarts=True,
     task_budget=240_000,
+    memory_tasks=20,
     replay_tasks=4,
     ways=5,
     together=1,
@@ -90,20 +95,20 @@ PAPER = TeapotConfig(
     blend=0.0,
     fade=0.0,
 )
-# A linear head on top lets the encoder find the scale that suits the inner learning rate.
-_LINEAR_HEAD = {"encoder.normalize": False, "encoder.centre": False, "encoder.projection": 64}
+# On unit embeddings, one large step makes a linear head much like the nearest class mean. A second
+# of that size would overshoot.
 FOR_LEARNER: dict[tuple[str, str], dict[str, Any]] = {
     ("fast", "protonet"): {},
-    ("fast", "anil"): {"learner": Anil(inner_lr=0.02), **_LINEAR_HEAD},
+    ("fast", "anil"): {
+        "learner": Anil(450.0, train_steps=1, test_steps=1),
+        "encoder.task_ways": 15,
+    },
     ("fast", "maml"): {
-        "learner": Maml(inner_lr=0.005, train_steps=2, test_steps=3, first_order=True),
-        **_LINEAR_HEAD,
+        "learner": Maml(0.005, train_steps=2, test_steps=3, first_order=True, head_lr=300.0),
+        "encoder.task_ways": 15,
         "steps": 1500,
-        "ways": 5,
-        "shots": 3,
-        "queries": 5,
     },
     ("paper", "protonet"): {},
-    ("paper", "anil"): {"learner": Anil()},
-    ("paper", "maml"): {"learner": Maml()},
+    ("paper", "anil"): {"learner": Anil(), "encoder.task_ways": 5},
+    ("paper", "maml"): {"learner": Maml(), "encoder.task_ways": 5},
 }

@@ -14,7 +14,7 @@ from rdfml_ext._support.registry import register
 from rdfml_ext.data.images import to_floats
 from rdfml_ext.inversion import RecoveredTask
 from rdfml_ext.methods.episodic import kl_divergence, query_logits
-from rdfml_ext.methods.memory import MemoryBank
+from rdfml_ext.methods.memory import MemoryBank, Replay
 from rdfml_ext.methods.plateau import Plateau
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.teapot.config import FAST, FOR_LEARNER, PAPER, TeapotConfig
@@ -58,10 +58,14 @@ class Teapot(PoolMethod[TeapotConfig]):
             teachers = self.select(self.config.teachers_per_step)
             tasks = self.recover(self.config.recovery, teachers)
             self.memory.add(tasks)
+            if self.config.plateau_restarts:
+                self.plateau.best = -1.0
             loss = self.update(self._new_task_loss(tasks), self.steps_done)
-            self.reward(teachers)
         else:
-            loss = self.update(self._replay_loss(), self.steps_done)
+            rng = self.rng("replay")
+            images, teachers = self._draw_replay(rng)
+            loss = self.update(self._replay_loss(images, rng), self.steps_done)
+        self.reward(teachers)
         if self._watching() and (self.steps_done + 1) % self.config.check_every == 0:
             self.plateau.observe(-1.0 if self.val is None else self.val_accuracy())
         return {"loss": loss, "tasks_recovered": self.memory.added}
@@ -90,16 +94,16 @@ class Teapot(PoolMethod[TeapotConfig]):
                     losses.append(F.cross_entropy(logits, labels))
         return torch.stack(losses).mean()
 
-    def _replay_loss(self) -> Tensor:
-        config, rng = self.config, self.rng("replay")
+    def _draw_replay(self, rng: torch.Generator) -> Replay:
+        config, per_class = self.config, self.config.shots + self.config.queries
         # Mixing needs a partner, so a rank's share is never a single task if the whole is not.
         count = max(ranks.my_share(config.replay_tasks), min(2, config.replay_tasks))
         if config.interpolate:
-            images = self.memory.interpolated(
-                count, config.ways, config.shots + config.queries, rng, config.together
-            )
-        else:
-            images = self.memory.whole(count, config.shots + config.queries, rng)
+            return self.memory.interpolated(count, config.ways, per_class, rng, config.together)
+        return self.memory.whole(count, per_class, rng)
+
+    def _replay_loss(self, images: Tensor, rng: torch.Generator) -> Tensor:
+        config, count = self.config, len(images)
         images = shift_and_flip(images, rng, config.recovery.flip)
         beta = (math.pi / 2 * torch.rand(count, generator=rng)).sin().square()  # Beta(0.5, 0.5)
         mix = beta * (torch.rand(count, generator=rng) < config.mix)

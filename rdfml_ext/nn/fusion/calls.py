@@ -160,3 +160,5 @@ QUESTIONS = {
     torch._assert,
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype")),
 }
+# What these do depends on how a tensor lies in memory.
+BY_STRIDES = {Tensor.view, Tensor.stride, Tensor.as_strided, torch.as_strided}

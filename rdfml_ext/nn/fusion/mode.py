@@ -69,11 +69,8 @@ class Fusion(TorchFunctionMode):
         self.settle()
         if self.witness is not None:
             self.witness(func)
-        if func is Tensor.view and self.changed_layout:
-            try:
-                return func(*args, **kwargs)
-            except RuntimeError:
-                return func(args[0].contiguous(), *args[1:], **kwargs)
+        if self.changed_layout and func in calls.BY_STRIDES and args:
+            return _as_if_contiguous(func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def settle(self) -> None:
@@ -176,6 +173,21 @@ _RULES: dict[type, Callable[[Fusion, Any], Tensor | None]] = {
     calls.Activate: Fusion._activate,
     calls.Pool: Fusion._pool,
 }
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+
+
+def _as_if_contiguous(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if func is not Tensor.view:
+        return func(x.contiguous() if is_channels_last(x) else x, *args, **kwargs)
+    try:
+        return x.view(*args, **kwargs)
+    except RuntimeError:
+        if type(x) is Tensor and x._base is None:  # So that writing to the view still reaches x.
+            x.data = x.data.contiguous()
+        return x.contiguous().view(*args, **kwargs)
 
 
 def _saves_plainly() -> bool:

@@ -5,13 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.nn.fusion.explanation import Explanation
-from rdfml_ext.nn.fusion.mode import fusing
+from rdfml_ext.nn.fusion.mode import fusing, is_channels_last
 
 
 def fuse(model: nn.Module) -> "Fused":
@@ -57,9 +56,13 @@ class Fused(nn.Module):
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with fusing(self._model) as mode:
             output = function(*args, **kwargs)
-        if mode is None or not mode.changed_layout or not tree_any_only(Tensor, _is_moved, output):
+        if (
+            mode is None
+            or not mode.changed_layout
+            or not tree_any_only(Tensor, is_channels_last, output)
+        ):
             return output
-        return tree_map_only(Tensor, lambda t: t.contiguous() if _is_moved(t) else t, output)
+        return tree_map_only(Tensor, lambda t: t.contiguous() if is_channels_last(t) else t, output)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_model" not in vars(self):
@@ -99,7 +102,3 @@ class Fused(nn.Module):
 
     def _replicate_for_data_parallel(self) -> Any:
         return self._model._replicate_for_data_parallel()
-
-
-def _is_moved(tensor: Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()

@@ -77,7 +77,9 @@ class Pending(Tensor):
         _become(self, result)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Reached by code that the mode cannot see, such as TorchScript."""
 
         def value(pending: Pending) -> Tensor:

@@ -1,0 +1,118 @@
+"""What an experiment is, and what it may use."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+import rdfml_ext as rx
+from rdfml_ext._support.files import write_atomically
+from rdfml_ext._support.seeds import derive_seed
+from rdfml_ext.data import Splits
+from rdfml_ext.data.glyphs import draw_glyphs
+from rdfml_ext.inversion import RecoveredTask, Recovery
+
+BENIGN, POISON = "cifar-fs", "off-domain"
+
+
+@dataclass
+class Lab:
+    """`pools` is None where the benign pool is to be trained on the data's own classes."""
+
+    source: Path
+    pools: Path | None
+    scratch: Path
+    seed: int
+    device: torch.device
+    split: str | None
+    preset: str
+    size: int
+    changes: dict[str, Any]
+
+    @functools.cached_property
+    def data(self) -> Splits:
+        if self.split == "glyphs":
+            return rx.load_dataset(draw_glyphs(), "auto")
+        return rx.load_dataset(self.source, self.split)
+
+    def pool(self, name: str = BENIGN, models: int | None = None) -> rx.ModelPool:
+        if self.pools is not None:
+            return rx.ModelPool(list(rx.ModelPool.from_folder(self.pools / name))[:models])
+        if name != BENIGN:
+            raise SystemExit(f"this experiment needs --pools, with a folder {name}")
+        config = dataclasses.replace(rx.PretrainConfig.preset(self.preset), input_size=self.size)
+        folder = self.scratch / "pool"
+        whole = rx.pretrain_pool(self.data.train, folder, config, resume=True, device=self.device)
+        return rx.ModelPool(list(whole)[:models])
+
+    def method(
+        self,
+        kind: Any,
+        *source: Any,
+        changes: Any = None,
+        budget: Any = None,
+        preset: Any = (),
+        **more: Any,
+    ) -> Any:
+        """`changes` define the experiment. `budget` shrinks it, but not under `paper`."""
+        if self.preset == "paper":
+            budget, kind = None, rx.Teapot if kind is ThriftyTeapot else kind
+        sized = (
+            {}
+            if self.size == 32 or kind is rx.FrozenFeatures
+            else {"encoder.input_size": self.size}
+        )
+        config = kind.preset(self.preset, *preset)
+        config = config.replace({**(budget or {}), **(changes or {}), **sized, **self.changes})
+        arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
+        method = kind(*source, config=config, **arguments)
+        method.store = self.scratch / "recovered"
+        return method
+
+
+class ThriftyTeapot(rx.Teapot):
+    """Inverts each teacher once, and shares that task with every later pick and every later run."""
+
+    store: Path
+
+    def recover(self, recovery: Recovery, teachers: Sequence[int]) -> list[RecoveredTask]:
+        self.store.mkdir(parents=True, exist_ok=True)
+        tasks, size = [], self.encoder.input_size
+        for index in teachers:
+            seed = derive_seed(self.pool[index].facts.checksum, repr(recovery), size)
+            if not (path := self.store / f"{seed}.safetensors").exists():
+                [task] = recovery(
+                    self.pool, [index], size, seed, self.device, self.config.precision
+                )
+                tensors = {"outputs": task.outputs, "images": task.images.contiguous()}
+                write_atomically(path, safetensors.torch.save(tensors))
+            tasks.append(RecoveredTask(index, **safetensors.torch.load(path.read_bytes())))
+        return tasks
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`build` gives a method to train, or an encoder to score as it is."""
+
+    build: Callable[[Lab], Any]
+    seeds: int = 1
+    split: str | None = None  # in place of --split
+    episodes: int = 600
+    head: str | None = None
+    per_class: int | None = None  # test images, for encoders too dear to run on all
+    attacked: dict[int, int] = field(default_factory=dict)  # episodes under PGD-20 and CW, by shots
+    attacked_queries: int = 15
+    autoattack: int = 0  # 5-shot episodes under AutoAttack
+    curve: bool = False  # whether the test classes are scored at each validation too
+    transfer: bool = False  # whether each --target is scored too
+    paper: str = ""
+
+
+def is_benign(teacher: rx.Teacher) -> bool:
+    """Ground truth, for scoring alone."""
+    return Path(teacher.name).parent.name != POISON
