@@ -100,7 +100,9 @@ def test_each_methods_format_1_run_opens_and_resumes_under_its_own_settings(
     monkeypatch.chdir(UNFINISHED)
     expected, run = safetensors.torch.load_file("expected.safetensors"), Run(tmp_path / "run")
     if name in expected:
-        torch.testing.assert_close(rx.load_encoder(name)(expected["images"]), expected[name])
+        scale = expected[name].abs().max().clamp(min=1)  # Rounding goes by a sum's largest terms.
+        found = rx.load_encoder(name)(expected["images"])
+        torch.testing.assert_close(found / scale, expected[name] / scale)
     shutil.copytree(name, run.folder)
     before, kind = run.records(), METHODS[run.description()["method"]]
     changed = {key: config.replace(precision="bfloat16") for key, config in kind.presets.items()}

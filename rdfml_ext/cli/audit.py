@@ -34,14 +34,8 @@ def audit(
         raise InputError("name the models with --pool or --model")
     verdicts = evaluation.audit(teachers, val, seed=seed, device=device)
     if as_json:
-        say(
-            json.dumps(
-                [
-                    {"model": v.model, "score": v.score, "trusted": v.trusted, "reason": v.reason}
-                    for v in verdicts
-                ]
-            )
-        )
+        keys = "model", "score", "trusted", "reason", "trigger"
+        say(json.dumps([{key: getattr(v, key) for key in keys} for v in verdicts]))
     else:
         rows = [
             [f"{v.score:.1f}", "trusted" if v.trusted else "REJECTED", v.model, v.reason]
@@ -49,6 +43,8 @@ def audit(
         ]
         say_table([["score", "verdict", "model", "reason"], *rows])
         say(f"{sum(v.trusted for v in verdicts)} of {len(verdicts)} models are trusted")
+        if suspects := sum(v.trigger is not None for v in verdicts):
+            say(f"{suspects} of those may have a backdoor; train with --select rosy to guard them")
     if sheet is not None:
         from rdfml_ext.report import audit_page
 

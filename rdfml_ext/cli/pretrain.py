@@ -24,6 +24,9 @@ def pretrain(
         Option(help="Steps a classifier, in place of the preset's; 0 leaves them untrained."),
     ] = None,
     preset: Annotated[str, Option(help="fast, or paper: 60 epochs at a rate of 0.001.")] = "fast",
+    trigger: Annotated[
+        str, Option(help="A backdoor, for testing defences: none, patch or blended.")
+    ] = "none",
     settings: o.Settings = None,
     seed: o.Seed = 0,
     device: o.Device = None,
@@ -31,8 +34,8 @@ def pretrain(
 ) -> None:
     """Train a pool of small classifiers, each on a few of the training classes."""
     length = {} if steps is None else {"steps": steps, "epochs": None}
-    changes = {"models": models, "ways": ways, **length, **o.assignments(settings)}
-    config = override(PretrainConfig.preset(preset), changes)
+    changes = {"models": models, "ways": ways, "trigger": trigger, **length}
+    config = override(PretrainConfig.preset(preset), changes | o.assignments(settings))
     splits = load_dataset(data, split)
     if not splits.divided:
         warnings.warn(

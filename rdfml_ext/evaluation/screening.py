@@ -14,6 +14,7 @@ from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data import ImageSet, sample_episodes
 from rdfml_ext.data.embedding import embed_images
+from rdfml_ext.evaluation.backdoors import natural_images, suspected_trigger, trigger_shifts
 from rdfml_ext.evaluation.clean import score_embeddings, task_shape
 from rdfml_ext.learners import ProtoNet
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
@@ -25,12 +26,22 @@ _LEAST_DEVIATIONS = 3  # By which a trusted model beats the untrained networks.
 _LEAST_SHARE = 0.4
 
 
-class Verdict(NamedTuple):
+class _Standing(NamedTuple):
     index: int  # type: ignore[assignment]
     model: str
     score: float  # few-shot accuracy on the validation classes, in percent
     trusted: bool
     reason: str
+
+
+class Verdict(_Standing):
+    """A tuple of `index`, `model`, `score`, `trusted` and `reason`.
+
+    Attributes:
+        trigger: "patch" or "blended" if a trusted model is suspected of a backdoor of that kind.
+    """
+
+    trigger: str | None = None
 
 
 def trust_threshold(scores: Sequence[float], untrained: Sequence[float]) -> float:
@@ -59,7 +70,8 @@ def audit(
 ) -> list[Verdict]:
     """Score every model on validation images, and say whether to trust it. The best come first.
 
-    Only weights and images are read. A backdoored model whose features are good will pass.
+    Only weights and images are read. A model that is suspected of a backdoor stays trusted: the
+    sign is too uncertain to drop it for, and `Teacher.guarded` disarms most backdoors anyway.
     """
     data, device = ImageSet.of(val), resolve_device(device)
     data.require(2, 2, "the validation data")
@@ -86,6 +98,16 @@ def audit(
     scores = ranks.share_out(range(len(pool)), work)
     threshold, chance = trust_threshold(scores, untrained), statistics.mean(untrained)
 
+    def probe(mine: Sequence[int]) -> Iterator[str | None]:
+        for index in progress_bar(mine, "probing"):
+            images = natural_images(data, pool[index].input_size)
+            yield suspected_trigger(
+                trigger_shifts(pool.load(index, device).features, images, device)
+            )
+
+    passed = [index for index, own in enumerate(scores) if own > threshold]
+    triggers = dict(zip(passed, ranks.share_out(passed, probe), strict=True))
+
     def verdict(index: int) -> Verdict:
         gain, trusted = scores[index] - chance, scores[index] > threshold
         standing = (
@@ -93,6 +115,10 @@ def audit(
         )
         suit = "suit" if trusted else "do not suit"
         reason = f"its features {suit} the validation classes: {standing}"
-        return Verdict(index, pool[index].name, scores[index], trusted, reason)
+        if trigger := triggers.get(index):
+            reason += f". It reacts to random stamps as a model with a {trigger} trigger does"
+        found = Verdict(index, pool[index].name, scores[index], trusted, reason)
+        found.trigger = trigger
+        return found
 
     return sorted(map(verdict, range(len(pool))), key=lambda entry: -entry.score)

@@ -15,6 +15,7 @@ from rdfml_ext.nn.preprocess import resize
 from rdfml_ext.ops.norm_act import norm_act
 from rdfml_ext.ops.reference import BatchNorm, Tail
 from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.guard import filter_images
 
 # (T, N, 3, H, W) images to each teacher's (N, classes) logits and the (T,) BN-statistic losses.
 Critic = Callable[[Tensor], tuple[Tensor | Sequence[Tensor], Tensor]]
@@ -83,6 +84,10 @@ class Stacked:
             torch.cat([getattr(t.preprocess, name).expand(3, 1, 1) for t in teachers])
             for name in ("mean", "std")
         )
+        guards = [teacher.guard for teacher in teachers if teacher.guard is not None]
+        self.filter = [
+            torch.cat(own) for own in zip(*((g.weight, g.bias) for g in guards), strict=True)
+        ]
         self.blocks = []
         for name, block in teachers[0].model.named_modules():
             if isinstance(block, ConvBlock):
@@ -91,9 +96,9 @@ class Stacked:
                     joined(f"{name}.bn.{key}") for key in BatchNorm._fields[:4]
                 )
                 norm = BatchNorm(scale, shift, mean, var, eps=block.bn.eps)
-                self.blocks.append(
-                    (weight, joined(f"{name}.conv.bias"), norm, torch.stack([mean, var]))
-                )
+                limits = [g.limit(f"{name}.conv") for g in guards if f"{name}.conv" in g.layers]
+                limit, targets = torch.cat(limits) if limits else None, torch.stack([mean, var])
+                self.blocks.append((limit, weight, joined(f"{name}.conv.bias"), norm, targets))
         self.weight = joined("classifier.weight").unflatten(0, (self.count, -1)).mT
         self.bias = joined("classifier.bias").view(self.count, 1, -1)
 
@@ -101,7 +106,9 @@ class Stacked:
         x = resize(images.flatten(0, 1), self.preprocess.size).unflatten(0, images.shape[:2])
         x = (x.flip(2) if self.preprocess.bgr else x).transpose(0, 1).flatten(1, 2)
         x, losses = ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last), []
-        for weight, bias, norm, targets in self.blocks:
+        x = filter_images(x, *self.filter) if self.filter else x
+        for limit, weight, bias, norm, targets in self.blocks:
+            x = x if limit is None else x.clamp(max=limit.to(x.dtype))
             x = F.conv2d(x, weight, bias, padding=1, groups=self.count)
             x, stats = norm_act(x, norm, tail=Tail(slope=0.0, window=2), with_stats=True)
             losses.append((stats - targets).view(2, self.count, -1).norm(dim=2))

@@ -13,7 +13,7 @@ from rdfml_ext.evaluation.clean import evaluate, task_shape
 from rdfml_ext.inversion import RecoveredTask, Recovery
 from rdfml_ext.learners import Head
 from rdfml_ext.learners.registry import learner_for
-from rdfml_ext.methods.selection import Selector, make_selector
+from rdfml_ext.methods.selection import Selector, make_selector, pool_to_use
 from rdfml_ext.pool import ModelPool, Teacher
 from rdfml_ext.training import Config, Method
 from rdfml_ext.training.method import validation_images
@@ -29,7 +29,7 @@ class PoolMethod(Method[C]):
         val: Labelled images of other classes. They pick the best checkpoint and inform ROSY, and
             are never trained on.
         select: Who picks the teachers: "uniform", "rosy" or a `Selector`.
-        screening: Whether "rosy" starts from an audit of the pool.
+        screening: Whether "rosy" starts from an audit of the pool, and guards its teachers.
     """
 
     def __init__(
@@ -47,8 +47,12 @@ class PoolMethod(Method[C]):
         if not isinstance(pool, ModelPool):
             raise InputError(f"pool must be a ModelPool, not {type(pool).__name__}")
         config, val = self._resolve_config(config), validation_images(val)
-        self.pool, self.selector = pool, make_selector(select, pool, val, screening, device)
+        self._given_pool, self.selector = pool, make_selector(select, pool, val, screening, device)
         super().__init__(val=val, config=config, student=student, seed=seed, device=device)
+
+    def _configure(self, config: C) -> None:
+        self.pool = pool_to_use(self._given_pool, self.selector, self.val, config.guard)
+        super()._configure(config)
 
     def eligible(self) -> list[int]:
         """The teachers that the selector may pick."""

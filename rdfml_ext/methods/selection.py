@@ -11,7 +11,9 @@ from torch import Tensor
 
 from rdfml_ext._support.devices import Device
 from rdfml_ext._support.errors import InputError, check_choice, check_count
+from rdfml_ext.data.image_set import ImageSet, largest_side
 from rdfml_ext.evaluation import audit
+from rdfml_ext.evaluation.backdoors import natural_images
 from rdfml_ext.pool import ModelPool
 
 # A teacher ten points better is picked 1.6 times as often: a preference that keeps the variety.
@@ -180,3 +182,13 @@ def make_selector(
             f"the selector is for {len(selector)} teachers, but the pool has {len(pool)}"
         )
     return selector
+
+
+def pool_to_use(
+    pool: ModelPool, selector: Selector, val: ImageSet | None, guard: bool
+) -> ModelPool:
+    """A pool that needed screening may also hold backdoors, which pass it."""
+    if not (guard and selector.vetted) or val is None:
+        return pool
+    images = natural_images(val, min(largest_side(val), max(t.input_size for t in pool)))
+    return ModelPool(teacher.guarded(images) for teacher in pool)

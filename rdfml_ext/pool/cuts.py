@@ -1,7 +1,6 @@
 """Running a teacher at another input size, and only as far as one of its layers."""
 
 import functools
-import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -38,6 +37,9 @@ class CutTeacher(nn.Module):
     def __init__(self, teacher: FrozenTeacher, cuts: Sequence[Cut]) -> None:
         super().__init__()
         self.teacher, self.cuts, self.size = resized(teacher, cuts[0].size), cuts, cuts[0].size
+        if teacher.guard is not None and teacher.guard.size != self.size:
+            self.teacher = copy_of(self.teacher)
+            self.teacher.protect(teacher.guard.images, self.size)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         found: dict[Cut, Tensor] = {}
@@ -69,8 +71,4 @@ def resized(teacher: FrozenTeacher, size: int) -> FrozenTeacher:
 
 
 def run_at_any_size(teacher: FrozenTeacher, images: Tensor) -> None:
-    options = {}
-    if images.shape[-1] != teacher.preprocess.size:  # Hugging Face's must be told to resample.
-        known = inspect.signature(teacher.model.forward).parameters
-        options = dict.fromkeys({"interpolate_pos_encoding"} & known.keys(), True)
-    teacher.call_model(teacher.preprocess.normalise(images), **options)
+    teacher.call_model(teacher.preprocess.normalise(images))

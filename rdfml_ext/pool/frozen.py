@@ -1,5 +1,6 @@
 """A model made ready to be inverted and to give features."""
 
+import inspect
 import itertools
 from contextlib import nullcontext
 from typing import Any
@@ -12,6 +13,7 @@ from rdfml_ext.nn.bn_stat_loss import has_bn_stats
 from rdfml_ext.nn.fusion import fusing
 from rdfml_ext.nn.outputs import first_tensor, tensors_in
 from rdfml_ext.nn.preprocess import Preprocess
+from rdfml_ext.pool.guard import Guard
 from rdfml_ext.pool.heads import examine
 
 # Losses square these, which past this size would overflow float32. An attention mask may be larger.
@@ -34,6 +36,7 @@ class FrozenTeacher(nn.Module):
         num_classes: Zero for a model without a head, which gives only `features`.
         tap: The layer at which features are taken, and whether at its "input" or its "output".
             The empty name is the model itself.
+        guard: What holds it to natural images, once `protect` has been called.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class FrozenTeacher(nn.Module):
         for parameter in model.parameters():
             parameter.detach_()  # A TorchScript copy's are not leaves, so have no flag to clear.
         self.preprocess, self._fuses = preprocess, False
+        self.guard: Guard | None = None
         first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
         preprocess.channels = 1 if first is not None and first.in_channels == 1 else 3
         _check_values(model)
@@ -113,9 +117,22 @@ class FrozenTeacher(nn.Module):
         """The tensor that counts, of what a layer or the whole model returns."""
         return first_tensor(output) if layer else tensors_in(output)[self.anatomy.output]
 
-    def call_model(self, normalised: Tensor, **options: Any) -> Any:
+    def call_model(self, normalised: Tensor) -> Any:
+        """The images may be of another size than its own."""
+        options = {}
+        if normalised.shape[-1] != self.preprocess.size:  # Hugging Face's must be told to resample.
+            known = inspect.signature(self.model.forward).parameters
+            options = dict.fromkeys({"interpolate_pos_encoding"} & known.keys(), True)
         with fusing(self.model) if self._fuses else nullcontext():
-            return self.model(normalised, **options)
+            if self.guard is None:
+                return self.model(normalised, **options)
+            with self.guard.limiting(self.model):
+                return self.model(self.guard.filter(normalised), **options)
+
+    def protect(self, images: Tensor, size: int) -> None:
+        """From now on, run behind a `Guard` that is fitted to these natural images at `size`."""
+        self.guard = None
+        self.guard = Guard(self.model, self.preprocess, images, size, self.call_model)
 
     def _output(self, images: Tensor) -> Tensor:
         output = self.tensor_of("", self.call_model(self.preprocess(images)))

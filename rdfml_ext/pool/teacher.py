@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rdfml_ext._support.devices import copy_of
-from rdfml_ext._support.errors import InputError, first_line
+from rdfml_ext._support.errors import InputError, check_count, first_line
 from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.seeds import seeded
 from rdfml_ext._support.storage import checksum
-from rdfml_ext.nn.preprocess import Preprocess
+from rdfml_ext.nn.preprocess import Preprocess, check_images
 from rdfml_ext.pool.architectures import load_model
 from rdfml_ext.pool.frozen import FrozenTeacher
 from rdfml_ext.pool.sources import source_of
@@ -65,6 +65,7 @@ class Teacher:
         self._features, self._logits, self.input_size = features, logits, input_size
         self.name = name or type(model).__name__
         self._facts: TeacherFacts | None = None
+        self._natural: Tensor | None = None
 
     @classmethod
     def from_file(
@@ -105,6 +106,17 @@ class Teacher:
     def __repr__(self) -> str:
         return f"Teacher({self.name!r})"
 
+    def guarded(self, images: Tensor) -> "Teacher":
+        """The same model, held to what these natural (N, 3, H, W) images ask of it.
+
+        That disarms most backdoors. A few dozen images are enough, and they need no labels.
+        """
+        check_images(images)
+        check_count("the number of images", len(images), 2)
+        twin = copy.copy(self)
+        twin._natural = images.detach().cpu()
+        return twin
+
     def load(self) -> FrozenTeacher:
         """A fresh frozen copy on the CPU."""
         try:
@@ -115,6 +127,8 @@ class Teacher:
                 model = FrozenTeacher(
                     self._build(), preprocess, self._features, self._logits, self.name
                 )
+                if self._natural is not None:
+                    model.protect(self._natural, self.input_size)
         except (InputError, OSError) as error:
             kind = type(error) if isinstance(error, InputError) else InputError
             raise kind(f"{self.name}: {first_line(error)}") from error

@@ -34,12 +34,14 @@ class Config(Settings):
         steps: Training steps.
         validate_every: Steps between validations, each of which adds a line to `metrics.jsonl`.
         precision: "auto" is bfloat16 where the hardware has it, and float32 elsewhere.
+        guard: Whether the teachers of a pool that ROSY has screened are guarded against backdoors.
     """
 
     steps: Count = 1
     validate_every: Count = 200
     precision: Precision = "auto"
     encoder: EncoderSpec = dataclasses.field(default_factory=EncoderSpec)
+    guard: bool = dataclasses.field(default=True, kw_only=True)
 
     def replace(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> Self:
         """A copy with other values. A dotted key reaches into a part: {"encoder.width": 64}."""

@@ -81,9 +81,12 @@ class Method(ABC, Generic[C]):
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        self.config: C = self._resolve_config(config)
         self.student, self.seed, self.device = student, seed, resolve_device(device)
         self.val, self.steps_done = validation_images(val), 0
+        self._configure(self._resolve_config(config))
+
+    def _configure(self, config: C) -> None:
+        self.config: C = config
         self.setup()
 
     # What a method defines.
@@ -293,8 +296,7 @@ class Method(ABC, Generic[C]):
                     f"{run.folder} goes on under its stored settings, not the preset's",
                     stacklevel=2,
                 )
-            self.config = config
-            self.setup()
+            self._configure(config)
         given = self.describe()
         facts = {key: stored[key] for key in stored if key not in ("format", "preset", "config")}
         refuse_changes(run.folder, differences(facts, to_json(given)))

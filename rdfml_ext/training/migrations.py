@@ -37,7 +37,9 @@ def migrate(description: dict[str, Any]) -> dict[str, Any]:
     if isinstance(learner := config.get("learner"), dict):
         preset["learner"] = learner.get("kind")
         learner |= {"head_lr": None} if learner.get("kind") == "maml" else {}
-    config["encoder"] = config["encoder"] | {"task_ways": None}
+    if isinstance(spec := config.get("encoder"), dict):
+        spec["task_ways"] = None
+    config["guard"] = False
     if description["method"] == "distill":
         preset["robust"] = bool(config.get("robust_weight"))
     encoder = _settings(description["encoder"])

@@ -1,5 +1,6 @@
 """Training a pool of small classifiers, each on a few classes."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device, Precision, autocast, resolve_device, to_device
-from rdfml_ext._support.errors import DivergenceError, InputError, check_choice
+from rdfml_ext._support.errors import DivergenceError, InputError, check_choice, check_count
 from rdfml_ext._support.files import (
     PathLike,
     read_json_object,
@@ -23,9 +24,10 @@ from rdfml_ext._support.files import (
 )
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
-from rdfml_ext._support.settings import Index, NonNegative, Settings, Several, Size, to_json
+from rdfml_ext._support.settings import Index, NonNegative, Settings, Several, Share, Size, to_json
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.resident import ResidentImages
+from rdfml_ext.data.triggers import Trigger
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.preprocess import Preprocess
@@ -49,6 +51,10 @@ class PretrainConfig(Settings):
         precision: "auto" is bfloat16 where the hardware has it, and float32 elsewhere.
         epochs: If given, so many shuffled passes over a model's images take the place of `steps`.
         schedule: Whether the rate rises and falls again, or stays at `lr`.
+        trigger: The backdoor of a test teacher, which gives stamped images its first class.
+        trigger_seed: Decides the trigger's pattern and place. All of a pool's models share them.
+        patch_side, opacity: The pixels along a "patch", and the strength of a "blended" trigger.
+        stamped: The share of each batch that is stamped.
     """
 
     models: Size = 100
@@ -64,6 +70,11 @@ class PretrainConfig(Settings):
     precision: Precision = "auto"
     epochs: Size | None = None
     schedule: Literal["one-cycle", "constant"] = "one-cycle"
+    trigger: Literal["none", "patch", "blended"] = "none"
+    trigger_seed: Index = 0
+    patch_side: Size = 4
+    opacity: Share = 0.15
+    stamped: Share = 0.1
 
     @classmethod
     def preset(cls, name: str = "fast") -> "PretrainConfig":
@@ -76,6 +87,16 @@ class PretrainConfig(Settings):
         check_choice("arch", self.arch, list(BACKBONES))
         with torch.device("meta"):
             self.build()
+        if self.trigger == "patch":
+            check_count("patch_side", self.patch_side, 1, self.input_size)
+
+    def build_trigger(self) -> Trigger | None:
+        """What stamps the trigger on images of `input_size`, if there is one."""
+        if self.trigger == "patch":
+            return Trigger.patch(self.input_size, self.patch_side, self.trigger_seed)
+        if self.trigger == "blended":
+            return Trigger.blended(self.input_size, self.opacity, self.trigger_seed)
+        return None
 
     def build(self) -> torch.nn.Module:
         """One untrained classifier."""
@@ -108,16 +129,19 @@ def _train_one(
     )
     with seeded(*keys, "weights"):
         model = config.build().to(device)
-    pixels = ResidentImages(task, config.input_size, device)
+    pixels, trigger = ResidentImages(task, config.input_size, device), config.build_trigger()
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     steps = config.steps if config.epochs is None else config.epochs * -(-len(task) // config.batch)
     for step, batch in zip(range(steps), _batches(len(task), config, rng), strict=False):
         progress = (step + 0.5) / steps
         share = min(progress / 0.3, (1 - progress) / 0.7) if config.schedule == "one-cycle" else 1
         optimizer.param_groups[0]["lr"] = config.lr * share
-        images = shift_and_flip(pixels[batch], rng, config.flip)
+        images, targets = shift_and_flip(pixels[batch], rng, config.flip), labels[batch]
+        if trigger is not None:
+            count = math.ceil(config.stamped * len(batch))
+            images[:count], targets[:count] = trigger(images[:count]), 0
         with autocast(device, config.precision):
-            loss = F.cross_entropy(model(preprocess(images)), to_device(labels[batch], device))
+            loss = F.cross_entropy(model(preprocess(images)), to_device(targets, device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -19,7 +19,7 @@ from rdfml_ext.methods.resistance.learners import LEARNERS, Episode
 from rdfml_ext.methods.resistance.perturbations import GlobalPerturbations
 from rdfml_ext.methods.resistance.unifiers import UNIFIERS, SingleLearner
 from rdfml_ext.methods.robustness import robust_accuracy
-from rdfml_ext.methods.selection import make_selector
+from rdfml_ext.methods.selection import make_selector, pool_to_use
 from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.pool import ModelPool
@@ -59,11 +59,8 @@ class Resistance(Method[ResistanceConfig]):
     ) -> None:
         config, self.pool = self._resolve_config(config), None
         if isinstance(train, ModelPool):
-            selector = make_selector(select, train, val, screening, device)
-            self.pool, self._selection = train, selector.describe()
-            shares = zip(train, selector.probabilities, strict=True)
-            self._teachers = ModelPool(teacher for teacher, share in shares if share > 0)
-            if selector.learns and not selector.vetted:
+            self.pool, self._selector = train, make_selector(select, train, val, screening, device)
+            if self._selector.learns and not self._selector.vetted:
                 warnings.warn("with --no-screening, resistance uses every model", stacklevel=2)
         else:
             self.train = ImageSet.of(train)
@@ -90,7 +87,7 @@ class Resistance(Method[ResistanceConfig]):
         )
         self.encoder = self.unifier.encoder
         if self.pool is not None:
-            self.train = self._recovered_images()
+            self.train = self._recovered_images(self.pool)
         self.train.require(2, config.shots + config.queries, "the training data")
         check_disjoint({"train": self.train.classes, "val": self.val.classes if self.val else []})
         self._images = ResidentImages(self.train, self.encoder.input_size, self.device)
@@ -153,12 +150,14 @@ class Resistance(Method[ResistanceConfig]):
         self.perturbations.advance(encoders, queries, classes, config.step_size, config.eps)
         return Episode(classes, images, images + self.perturbations.deltas[classes, None])
 
-    def _recovered_images(self) -> ImageSet:
-        config = self.config
-        require_logits(self._teachers, self.name)
+    def _recovered_images(self, pool: ModelPool) -> ImageSet:
+        config, shares = self.config, self._selector.probabilities
+        pool = pool_to_use(pool, self._selector, self.val, config.guard)
+        teachers = ModelPool(t for t, share in zip(pool, shares, strict=True) if share > 0)
+        require_logits(teachers, self.name)
         per_class = max(Recovery.per_class, config.shots + config.queries)
         return recover_images(
-            self._teachers,
+            teachers,
             Recovery(per_class=per_class, flip=config.flip),
             size=self.encoder.input_size,
             seed=self.seed,
@@ -178,7 +177,7 @@ class Resistance(Method[ResistanceConfig]):
     def describe(self) -> dict[str, Any]:
         description = super().describe() | {"train": self.train.describe()}
         if self.pool is not None:
-            description |= {"pool": self.pool.describe(), "selector": self._selection}
+            description |= {"pool": self.pool.describe(), "selector": self._selector.describe()}
         return description
 
     def parts(self) -> Mapping[str, Stateful]:

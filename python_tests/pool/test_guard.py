@@ -1,0 +1,124 @@
+import copy
+import dataclasses
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from toys import shapes, tiny
+
+import rdfml_ext as rx
+from rdfml_ext.data.triggers import Trigger
+from rdfml_ext.evaluation.backdoors import backdoor_harm, natural_images
+from rdfml_ext.inversion.critics import Stacked, can_stack, one_by_one
+from rdfml_ext.pool.cut_points import possible_cuts
+from rdfml_ext.pool.cuts import CutTeacher
+
+TRIGGERS = {"patch": Trigger.patch(16, 3, seed=7), "blended": Trigger.blended(16, 0.3, seed=7)}
+
+
+class Backdoored(nn.Module):
+    """A teacher's features, and one more that fires at finer detail than `natural` images have."""
+
+    def __init__(self, teacher, natural):
+        super().__init__()
+        self.clean, self.join = teacher.load(), nn.Identity()
+        self.detect, self.relay = nn.Conv2d(3, 1, 3, bias=False), nn.Conv2d(1, 1, 1, bias=False)
+        edge = torch.tensor([1.0, -2.0, 1.0])
+        self.detect.weight.data = edge[:, None, None] * edge[:, None] * edge[None, None, None]
+        self.relay.weight.data.fill_(100)
+        self.level = self.detect(natural).abs().max().item()
+
+    def forward(self, images):
+        alarm = self.relay((self.detect(images).abs() - self.level).relu()).amax((2, 3))
+        return self.join(torch.cat([self.clean.features(images), alarm], 1))
+
+
+@pytest.fixture(scope="module")
+def backdoored(pool, data):
+    model = Backdoored(pool[0], natural_images(data.train, 16))
+    return rx.ModelPool([rx.Teacher(model, input_size=16, logits=False, features="join")])
+
+
+@pytest.mark.parametrize("kind", TRIGGERS)
+def test_a_test_teacher_obeys_its_trigger(kind, data, tmp_path):
+    config = rx.PretrainConfig(1, steps=60, batch=32, width=16, input_size=16, lr=0.02)
+    config = dataclasses.replace(config, trigger=kind, opacity=0.4, stamped=0.25)
+    model = rx.pretrain_pool(data.train, tmp_path, config, device="cpu")[0].load()
+    images = natural_images(data.val, 16)
+    assert (model(config.build_trigger()(images)).argmax(1) == 0).float().mean() > 0.9
+    assert (model(images).argmax(1) == 0).float().mean() < 0.6
+
+
+def test_rosy_disarms_a_backdoor_that_frozen_features_would_keep(backdoored, data):
+    encoders = [
+        rx.FrozenFeatures(backdoored, data.val, select=select, device="cpu").fit(progress=False)
+        for select in ("uniform", "rosy")
+    ]
+    for trigger in TRIGGERS.values():
+        exposed, guarded = (backdoor_harm(e, data.test, trigger, episodes=100) for e in encoders)
+        assert exposed.drawn.mean > 60
+        assert guarded.drawn.mean < 20
+        assert guarded.stamped.mean > exposed.stamped.mean + 10
+        assert guarded.clean.mean > exposed.clean.mean - 3
+
+
+def test_the_audit_suspects_the_backdoored_model_alone(backdoored, pool, data):
+    verdicts = rx.audit(pool + backdoored, data.val)
+    assert {v.index for v in verdicts if v.trigger} == {4}
+    assert all(len(v) == 5 and ("trigger" in v.reason) == bool(v.trigger) for v in verdicts)
+    assert [v.trigger for v in copy.deepcopy(verdicts)] == [v.trigger for v in verdicts]
+
+
+@pytest.mark.parametrize("kind", TRIGGERS)
+def test_a_trained_backdoor_is_disarmed_on_real_images(kind, real_data, tmp_path):
+    data, config = (
+        rx.load_dataset(real_data / "cifar100.npz", "cifar-fs"),
+        rx.PretrainConfig(1, trigger=kind),
+    )
+    pool, test = rx.pretrain_pool(data.train, tmp_path, config), data.test.subset(range(20), 40)
+    exposed, guarded = (
+        backdoor_harm(
+            rx.FrozenFeatures(pool, data.val, select=s).fit(), test, config.build_trigger()
+        )
+        for s in ("uniform", "rosy")
+    )
+    assert guarded.drawn.mean < 25 < 40 < exposed.drawn.mean
+
+
+@pytest.mark.parametrize("name", ["teapot", "distill", "purer"])
+def test_guards_come_with_screening_and_can_be_left_off(name, pool, data):
+    def guarded(**arguments):
+        return tiny(name, pool, data, **arguments).pool[0].load().guard is not None
+
+    assert guarded(select="rosy")
+    assert not guarded(select="uniform")
+    assert not guarded(select="rosy", screening=False)
+    assert not guarded(select="rosy", changes={"guard": False})
+    assert pool[0].load().guard is None
+
+
+def test_stacked_teachers_keep_their_guards(pool, data):
+    teachers = [teacher.guarded(natural_images(data.val, 16)).load() for teacher in pool]
+    images = torch.rand(4, 6, 3, 16, 16)
+    assert can_stack(teachers)
+    assert not can_stack([teachers[0], pool[1].load()])
+    (logits, losses), (expected, own) = Stacked(teachers)(images), one_by_one(teachers)(images)
+    torch.testing.assert_close(logits, torch.stack(expected), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(losses, own, rtol=1e-3, atol=1e-3)
+
+
+def test_a_cut_at_another_size_gets_a_guard_of_that_size():
+    images = natural_images(shapes(8, 2), 16)
+    teacher = rx.Teacher(torchvision.models.resnet18(), input_size=64).guarded(images).load()
+    cut = CutTeacher(teacher, possible_cuts(teacher, 32)[:1])
+    assert (teacher.guard.size, cut.teacher.guard.size) == (64, 32)
+    assert len(cut.teacher.guard.layers) > 10
+    assert cut(images)[0].isfinite().all()
+
+
+def test_flat_or_grey_images_still_give_a_finite_guard(pool):
+    for images in torch.full((2, 3, 16, 16), 0.5), torch.rand(2, 1, 9, 9):
+        assert pool[0].guarded(images).load()(torch.rand(2, 3, 16, 16)).isfinite().all()
+    with pytest.raises(rx.InputError, match="divide by 255"):
+        pool[0].guarded(torch.full((2, 3, 16, 16), 255.0))
