@@ -287,6 +287,9 @@ SUITES: dict[str, dict[str, Experiment]] = {
         "ResNet-18, 120M, no validation": Experiment(
             published(rx.FrozenFeatures, RESNET, changes=_BOUND, val=None)
         ),
+        "ResNet-18, 120M, guarded": Experiment(
+            published(rx.FrozenFeatures, RESNET, changes=_BOUND, select="rosy")
+        ),
         "ResNet-18 and 168 Conv4s, 120M": Experiment(
             published(rx.FrozenFeatures, RESNET, folders=_ALL_CONV4S, changes=_BOUND)
         ),
