@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from rdfml_ext.nn.preprocess import Preprocess, resize
 
-# Both were chosen on CIFAR-FS's validation classes. Stricter values cost accuracy.
+# These were chosen on CIFAR-FS's validation classes. Stricter values cost accuracy.
 _NOISE = 0.03  # Detail that is fainter than this in natural images is filtered out.
 _QUANTILE = 0.6  # The share of natural images in which a channel stays under its limit throughout.
+_STRICT_LAYERS = 4  # Deeper ones carry meaning, and are only held to the most that any image gave.
 _BATCH = 16
 
 
@@ -52,7 +53,8 @@ class Guard(nn.Module):
             self.register_buffer("weight", weight)
             self.register_buffer("bias", bias)
             for name, peaks in _peaks(model, self.filter(natural), run).items():
-                self.register_buffer(f"limit{len(self.layers)}", peaks.quantile(_QUANTILE, 0))
+                share = _QUANTILE if len(self.layers) < _STRICT_LAYERS else 1.0
+                self.register_buffer(f"limit{len(self.layers)}", peaks.quantile(share, 0))
                 self.layers.append(name)
 
     def filter(self, normalised: Tensor) -> Tensor:
