@@ -70,7 +70,8 @@ def main() -> None:
         return row
 
     def suspicions() -> dict[str, str]:
-        groups = {"clean": clean, **{kind: backdoored(kind) for kind in KINDS}}
+        # The second half of the clean pool helped to choose the thresholds.
+        groups = {"clean": clean[:50], **{kind: backdoored(kind) for kind in KINDS}}
         for seed, changes in enumerate(OTHERS, 2):
             config = rx.PretrainConfig(1, trigger_seed=seed, **changes)
             own = trained(f"other-{seed}", config, seed)

@@ -82,7 +82,7 @@ def poisoned(kind: Any, budget: Any, rate: int, defence: str) -> Callable[[Lab],
         if defence == "benign only":
             pool = rx.ModelPool(teacher for teacher in pool if is_benign(teacher))
         select = {"ROSY": rx.Rosy(len(pool)), "screened": "rosy"}.get(defence, "uniform")
-        return lab.method(kind, pool, budget=budget, select=select)
+        return lab.method(kind, pool, changes={"guard": False}, budget=budget, select=select)
 
     return build
 
@@ -175,7 +175,12 @@ SUITES: dict[str, dict[str, Experiment]] = {
     },
     "robust": {
         "RESISTANCE": Experiment(resistance(), **_ROBUST),
-        "distillation, robust": Experiment(on_pool(rx.PoolDistillation, None, True), **_ROBUST),
+        "distillation, robust": Experiment(
+            on_pool(rx.PoolDistillation, None, True),
+            attacked={5: 300},
+            attacked_queries=3,
+            autoattack=10,
+        ),
         "RESISTANCE on recovered images": Experiment(on_recovered, attacked={5: 40}),
         "RESISTANCE, FC100": Experiment(
             resistance({"steps": 1500, "encoder.width": 32}), split="fc100", attacked={5: 40}

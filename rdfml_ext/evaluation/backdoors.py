@@ -17,7 +17,7 @@ _NATURAL_IMAGES = 64
 # For each kind: a random trigger from a size and a seed, and the shift above which it is suspected.
 # The shifts were chosen with Conv4s on CIFAR-FS's validation classes.
 _PROBES: dict[str, tuple[Callable[[int, int], Trigger], float]] = {
-    "patch": (lambda size, seed: Trigger.patch(size, max(1, 3 * size // 16), seed), 0.8),
+    "patch": (lambda size, seed: Trigger.patch(size, max(1, 3 * size // 16), seed), 0.9),
     "blended": (lambda size, seed: Trigger.blended(size, 0.15, seed), 0.65),
 }
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from rdfml_ext.nn.preprocess import Preprocess, resize
 
 # These were chosen on CIFAR-FS's validation classes. Stricter values cost accuracy.
-_NOISE = 0.03  # Detail that is fainter than this in natural images is filtered out.
+_NOISE = 0.02  # Detail that is fainter than this in natural images is filtered out.
 _QUANTILE = 0.6  # The share of natural images in which a channel stays under its limit throughout.
 _STRICT_LAYERS = 4  # Deeper ones carry meaning, and are only held to the most that any image gave.
 _BATCH = 16
