@@ -77,8 +77,6 @@ def backdoor_harm(
 
     honest, planted, truth = clean[tasks.support], clean[tasks.support], tasks.query_labels
     planted[:, 0], target = stamped[tasks.support[:, 0]], tasks.support_labels[:, :1]
-    others = truth != target
-    return Harm(
-        *(Accuracy.of((predict(honest, q) == truth).double().mean(1)) for q in (clean, stamped)),
-        Accuracy.of(((predict(planted, stamped) == target) & others).sum(1) / others.sum(1)),
-    )
+    others, drawn = truth != target, predict(planted, stamped) == target
+    right = [(predict(honest, queries) == truth).double().mean(1) for queries in (clean, stamped)]
+    return Harm(*map(Accuracy.of, [*right, (drawn & others).sum(1) / others.sum(1)]))
