@@ -24,7 +24,7 @@ CLASSES, IMAGES_PER_CLASS = 16, 30
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="CIFAR-100 as an .npz")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     arguments = parser.parse_args()
     fc100 = SPLITS["fc100"]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rdfml_ext as rx
-from rdfml_ext.evaluation.screening import trust_threshold
+from rdfml_ext.evaluation.screening import thresholds_by_size, trust_threshold
 
 
 @given(
@@ -18,6 +18,13 @@ def test_the_threshold_assumes_no_share_of_poison_and_no_scale(good, bad, chance
     poison = (chance + gain * torch.linspace(-0.3, 0.25, bad)).tolist()
     threshold = trust_threshold(benign + poison, [chance - 0.5, chance, chance + 0.5])
     assert max(poison, default=0) < threshold < min(benign)
+
+
+def test_large_models_do_not_shut_out_small_ones_but_small_ones_shut_out_poor_large_ones():
+    scores, sizes = [85, 90, 52, 53, 54, 42, 43, 44], [400, 700, 1, 1, 1, 1, 1, 400]
+    thresholds = thresholds_by_size(scores, sizes, [39.5, 40, 40.5])
+    trusted = [score for score, bar in zip(scores, thresholds, strict=True) if score > bar]
+    assert trusted == [85, 90, 52, 53, 54]
 
 
 def test_a_pool_of_nothing_but_poison_gets_no_trust():

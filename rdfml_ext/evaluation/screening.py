@@ -24,6 +24,7 @@ IMAGES_PER_CLASS, MOST_CLASSES, EPISODES, UNTRAINED_NETWORKS = 60, 32, 300, 8
 _LEAST_DEVIATIONS = 3  # By which a trusted model beats the untrained networks.
 # Of a typical gain. Below a half, since benign models scatter more than poor ones.
 _LEAST_SHARE = 0.4
+_LARGEST_PEER = 30  # times a model's own size
 
 
 class _Standing(NamedTuple):
@@ -65,6 +66,19 @@ def trust_threshold(scores: Sequence[float], untrained: Sequence[float]) -> floa
         admitted = above
 
 
+def thresholds_by_size(
+    scores: Sequence[float], sizes: Sequence[int], untrained: Sequence[float]
+) -> list[float]:
+    """No model is held to the standard of far larger ones, beside which any small one is poor."""
+
+    def among_peers(size: int) -> float:
+        peers = [s for s, n in zip(scores, sizes, strict=True) if n <= _LARGEST_PEER * size]
+        return trust_threshold(peers, untrained)
+
+    by_size = {size: among_peers(size) for size in set(sizes)}
+    return [by_size[size] for size in sizes]
+
+
 def audit(
     pool: ModelPool, val: Any, *, seed: int = 0, device: Device | None = None
 ) -> list[Verdict]:
@@ -96,7 +110,8 @@ def audit(
         with seeded(seed, "untrained", network):
             untrained.append(score(Encoder(EncoderSpec()).eval().to(device), 32))
     scores = ranks.share_out(range(len(pool)), work)
-    threshold, chance = trust_threshold(scores, untrained), statistics.mean(untrained)
+    sizes, chance = [teacher.facts.nbytes for teacher in pool], statistics.mean(untrained)
+    thresholds = thresholds_by_size(scores, sizes, untrained)
 
     def probe(mine: Sequence[int]) -> Iterator[str | None]:
         for index in progress_bar(mine, "probing"):
@@ -105,10 +120,11 @@ def audit(
                 trigger_shifts(pool.load(index, device).features, images, device)
             )
 
-    passed = [index for index, own in enumerate(scores) if own > threshold]
+    passed = [index for index, own in enumerate(scores) if own > thresholds[index]]
     triggers = dict(zip(passed, ranks.share_out(passed, probe), strict=True))
 
     def verdict(index: int) -> Verdict:
+        threshold = thresholds[index]
         gain, trusted = scores[index] - chance, scores[index] > threshold
         standing = (
             f"{gain:+.1f} points on an untrained network; trust needs {threshold - chance:+.1f}"

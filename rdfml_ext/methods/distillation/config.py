@@ -63,7 +63,7 @@ class DistillationConfig(Config):
     recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID))
     min_tasks: Size = 100
     tasks_per_step: Size = 4
-    memory_tasks: Count = 1000
+    memory_tasks: Count = 400
     labellers: Count = 100
     anchors: Annotated[int, Meta(ge=2, le=8192)] = 1024
     rounds: Count = 20
