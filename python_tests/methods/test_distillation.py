@@ -37,17 +37,16 @@ def test_the_space_is_the_pca_of_all_responses_side_by_side():
 
 
 def test_distillation_learns_and_robust_distillation_resists(pool, data):
-    natural, *robust = (
-        tiny("distill", pool, data, {**LONGER, "robust_weight": w, "sensitivity": kind}, val=None)
-        for w, kind in ((0, "any"), (8, "any"), (12, "towards-others"))
+    natural, robust = (
+        tiny("distill", pool, data, {**LONGER, "robust_weight": w}, val=None) for w in (0, 8)
     )
     untrained = rx.evaluate(natural.encoder, data.test).mean
     assert rx.evaluate(natural.fit(), data.test).mean > untrained + 15
     attacked = [
         rx.evaluate_robustness(e, data.test, attacks="cw", episodes=8).worst.mean
-        for e in (natural.encoder, *(method.fit() for method in robust))
+        for e in (natural.encoder, robust.fit())
     ]
-    assert min(attacked[1:]) > attacked[0] + 3
+    assert attacked[1] > attacked[0] + 3
 
 
 def test_labelling_costs_the_same_for_a_larger_pool(pool, data):

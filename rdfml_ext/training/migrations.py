@@ -22,7 +22,7 @@ _RENAMED = {
 }
 # For the settings that format 1 lacks, the values that give its behaviour.
 _ADDED: dict[str, dict[str, Any]] = {
-    "distill": {"choose": False, "noise": 0.0, "sensitivity": "any"},
+    "distill": {"choose": False, "noise": 0.0},
     "teapot": {"plateau_restarts": False},
     "resistance": {"unify_from": 0.0, "head": "nearest-mean"},
 }

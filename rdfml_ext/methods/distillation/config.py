@@ -1,7 +1,7 @@
 """Pool distillation's settings."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
@@ -41,8 +41,7 @@ class DistillationConfig(Config):
         mix, fade: The share of recovered images that are blended with another, and the most by
             which they lose colour.
         robust_weight, eps: The weight of the distance between the outputs on an image and on an
-            adversarial copy within `eps` of it. Zero is natural training, and more trades clean
-            accuracy for attacked.
+            adversarial copy within `eps` of it. Zero is natural training.
         choose: Whether large teachers are cut at a chosen layer and size, teachers are weighted,
             and shapes join the recovered images. Otherwise all run whole, and count the same.
         large_macs: A teacher is large if one image costs it more multiply-adds than this. Large
@@ -50,8 +49,6 @@ class DistillationConfig(Config):
         labelling_macs: The multiply-adds that labelling may cost over the whole run.
         noise: The deviation of Gaussian noise on three quarters of the student's images, whose
             targets stay clean. Give `attacks.certify` the same number as its `sigma`.
-        sensitivity: Which moves of the output under attack `robust_weight` penalises: all, or those
-            towards another image's target. The second needs about three times the weight.
     """
 
     steps: Count = 8000
@@ -81,7 +78,6 @@ class DistillationConfig(Config):
     large_macs: Positive = 40e6
     labelling_macs: Positive = 6e12
     noise: NonNegative = 0.0
-    sensitivity: Literal["any", "towards-others"] = "any"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,5 +97,4 @@ PAPER = FAST.replace(
     recovery=Recovery(GeneratorImages()),
     labelling_macs=1e15,
 )
-_RESISTING = {"robust_weight": 12.0, "sensitivity": "towards-others"}
-ROBUST = {"fast": _RESISTING | {"steps": 12_000}, "paper": _RESISTING}
+ROBUST = {"fast": {"robust_weight": 4.0, "steps": 9000}, "paper": {"robust_weight": 4.0}}

@@ -13,7 +13,7 @@ from rdfml_ext._support.devices import Device, batch_statistics
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.registry import register
 from rdfml_ext._support.seeds import generator
-from rdfml_ext.attacks.steps import Objective, random_start_fgsm
+from rdfml_ext.attacks.steps import random_start_fgsm
 from rdfml_ext.data.embedding import batch_size
 from rdfml_ext.data.images import to_bytes
 from rdfml_ext.inversion.sources import GivenImages
@@ -22,7 +22,6 @@ from rdfml_ext.methods.distillation.feature_space import FeatureSpace, Response
 from rdfml_ext.methods.distillation.images import ImageMixture, requested_sources
 from rdfml_ext.methods.distillation.labellers import Labeller, Panel
 from rdfml_ext.methods.distillation.lessons import Lessons
-from rdfml_ext.methods.distillation.sensitivity import SENSITIVITIES
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.robustness import robust_accuracy
 from rdfml_ext.methods.selection import Selector
@@ -186,9 +185,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             outputs = self.encoder.project(images).float()
             loss = F.mse_loss(outputs, targets)
             if config.robust_weight > 0:
-                attacked = functools.partial(self._attacked, images, rng)
-                sensitivity = SENSITIVITIES[config.sensitivity](attacked, outputs, targets)
-                loss = loss + config.robust_weight * sensitivity
+                loss = loss + config.robust_weight * self._sensitivity(images, outputs, rng)
         return {"loss": self.update(loss, step)}
 
     def _fresh_images(self, count: int, rng: torch.Generator) -> Tensor:
@@ -221,13 +218,16 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         predictions = (logits / self.config.temperature).softmax(1)
         return [features, predictions] if model.num_classes > 1 else [features]
 
-    def _attacked(self, images: Tensor, rng: torch.Generator, objective: Objective) -> Tensor:
-        project = self.encoder.project
+    def _sensitivity(self, images: Tensor, outputs: Tensor, rng: torch.Generator) -> Tensor:
+        """The mean squared change of the outputs under a one-step attack."""
         with batch_statistics(self.encoder):
             adversarial = random_start_fgsm(
-                lambda x: objective(project(x).float()), images, self.config.eps, rng
+                lambda x: F.mse_loss(self.encoder.project(x).float(), outputs.detach()),
+                images,
+                self.config.eps,
+                rng,
             )
-        return project(adversarial).float()
+        return F.mse_loss(self.encoder.project(adversarial).float(), outputs)
 
     def validate(self) -> dict[str, float]:
         scores = super().validate()
