@@ -157,6 +157,28 @@ def plot(results: dict[str, list[dict[str, Any]]], key: str, path: Path) -> None
     figure.savefig(path, dpi=100)
 
 
+def plot_trade_off(
+    suite: dict[str, Experiment], results: dict[str, list[dict[str, Any]]], path: Path
+) -> None:
+    """Attacked against clean five-shot accuracy, with each point's `robust_weight` beside it."""
+    lines: dict[str, list[tuple[float, float, float]]] = {}
+    for name, found in results.items():
+        if place := suite[name].trade_off:
+            scores = np.mean([(r["LAST"][1], *r["attacked, 5-shot"]) for r in found], 0)
+            lines.setdefault(place[0], []).append((*scores, place[1]))
+    if not lines:
+        return
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "clean accuracy", "ylabel": "attacked accuracy"})
+    for label, points in lines.items():
+        axes.plot(*np.array(points).T[:2], "o-", label=label)
+        for *point, weight in points:
+            axes.annotate(f"{weight:g}", point, (5, 5), textcoords="offset points")
+    axes.margins(0.1)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
@@ -207,6 +229,7 @@ def main() -> None:
     )
     for key, name in (RSR, "rsr"), (ACCURACY, "accuracy"):
         plot(results, key, arguments.out / f"{arguments.suite}-{name}.png")
+    plot_trade_off(SUITES[arguments.suite], results, arguments.out / f"{arguments.suite}.png")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,15 @@ OPENING = {
     "opening_every": 16,
     "task_budget": 100,
 }
-SHORT = {"steps": 500, "validate_every": 500, "encoder.width": 32}
+# The supplement's own experiments keep the usual Conv4.
+SHORT = {
+    "steps": 500,
+    "validate_every": 500,
+    "robust_weight": 5.0,
+    "encoder.arch": "conv4",
+    "encoder.width": 32,
+    "encoder.normalize": False,
+}
 BRIEF = SHORT | {"steps": 250, "ways": 8}
 
 
@@ -112,10 +120,16 @@ def on_recovered(lab: Lab) -> Any:
     recovered = rx.recover_images(
         lab.pool(), rx.PoolDistillation.preset().recovery, seed=lab.seed, device=lab.device
     )
-    return lab.method(rx.Resistance, recovered, changes={"steps": 1500, "encoder.width": 32})
+    return lab.method(rx.Resistance, recovered, changes=SHORT | {"steps": 1500})
 
 
-_ROBUST: dict[str, Any] = {"attacked": {5: 100, 1: 30}, "autoattack": 2}
+_ROBUST: dict[str, Any] = {"seeds": 2, "attacked": {5: 300}, "attacked_queries": 3}
+_TRADING = {
+    "RESISTANCE": lambda changes: resistance(changes, {"steps": 500, "encoder.width": 32}),
+    "distillation": lambda changes: on_pool(
+        rx.PoolDistillation, changes, True, models=20, budget={"steps": 600, "min_tasks": 20}
+    ),
+}
 _TUNED = 100  # episodes, for learners that tune the encoder on each
 _ABLATIONS = {
     "RESISTANCE": {},
@@ -175,16 +189,25 @@ SUITES: dict[str, dict[str, Experiment]] = {
     },
     "robust": {
         "RESISTANCE": Experiment(resistance(), **_ROBUST),
-        "distillation, robust": Experiment(
-            on_pool(rx.PoolDistillation, None, True),
-            attacked={5: 300},
-            attacked_queries=3,
-            autoattack=10,
+        "distillation": Experiment(on_pool(rx.PoolDistillation, None, True), **_ROBUST),
+        "distillation, images": Experiment(
+            published(rx.PoolDistillation, RESNET, images=True, preset=(True,)), **_ROBUST
         ),
         "RESISTANCE on recovered images": Experiment(on_recovered, attacked={5: 40}),
         "RESISTANCE, FC100": Experiment(
-            resistance({"steps": 1500, "encoder.width": 32}), split="fc100", attacked={5: 40}
+            resistance(SHORT | {"steps": 1500}), split="fc100", attacked={5: 40}
         ),
+    },
+    "trade-off": {
+        f"{name}, {weight}": Experiment(
+            build({"robust_weight": weight}),
+            per_class=100,
+            attacked={5: 150},
+            attacked_queries=3,
+            trade_off=(name, weight),
+        )
+        for name, build in _TRADING.items()
+        for weight in (1, 3, 9, 27)
     },
     "ablations": {
         name: Experiment(resistance(c, SHORT), attacked={5: 30}) for name, c in _ABLATIONS.items()
@@ -310,6 +333,9 @@ SUITES: dict[str, dict[str, Experiment]] = {
         "ResNet-18, images": Experiment(published(rx.PoolDistillation, RESNET, images=True)),
         "ResNet-18, images, Conv4-64": Experiment(
             published(rx.PoolDistillation, RESNET, changes=_WIDE, images=True)
+        ),
+        "ResNet-18, images, noise": Experiment(
+            published(rx.PoolDistillation, RESNET, changes={"noise": 0.25}, images=True)
         ),
         "100 Conv4s and ResNet-18": Experiment(
             published(rx.PoolDistillation, RESNET, folders=_CONV4S)

@@ -110,6 +110,7 @@ class Experiment:
     autoattack: int = 0  # 5-shot episodes under AutoAttack
     curve: bool = False  # whether the test classes are scored at each validation too
     transfer: bool = False  # whether each --target is scored too
+    trade_off: tuple[str, float] | None = None  # its line in a plot, and its `robust_weight`
     paper: str = ""
 
 

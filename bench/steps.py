@@ -66,7 +66,7 @@ def generator_step(device: torch.device) -> dict[str, Work]:
 def resistance_episode(arch: str, device: torch.device) -> dict[str, Work]:
     """The peers run the same `step` on channels-last plain layers, and on the reference ops."""
     data = _images(64, 8)
-    config = rx.Resistance.preset().replace({"encoder.arch": arch, "precision": "float32"})
+    config = rx.ResistanceConfig(precision="float32").replace({"encoder.arch": arch})
     contenders: dict[str, Work] = {"ours": rx.Resistance(data, config=config, device=device).step}
     for name, wrap in WRAPPERS.items():
         method = rx.Resistance(data, config=config, device=device)

@@ -8,16 +8,15 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
       "(Tensor, Tensor, Tensor)");
   m.def("moments_backward(Tensor x, Tensor stats, Tensor grad_stats, Tensor? factor) -> Tensor");
   m.def(
-      "norm_act(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor(a!)? "
-      "running_mean, "
-      "Tensor(b!)? running_var, bool training, float momentum, float eps, float slope, float cap, "
-      "int window, int padding, bool with_codes, bool with_stats) -> (Tensor, Tensor, Tensor, "
-      "Tensor)");
+      "norm_act(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, "
+      "Tensor(a!)? running_mean, Tensor(b!)? running_var, bool training, float momentum, "
+      "float eps, float slope, float cap, int window, int padding, bool smooth, bool average, "
+      "bool with_codes, bool with_stats) -> (Tensor, Tensor, Tensor, Tensor)");
   m.def(
       "norm_act_backward(Tensor grad_y, Tensor? codes, Tensor table, Tensor? x, Tensor? stats, "
-      "Tensor? grad_stats, int height, int width, bool training, float slope, float cap, int "
-      "window, "
-      "int padding, bool for_x, bool for_residual, bool for_affine) -> (Tensor, Tensor, Tensor)");
+      "Tensor? grad_stats, int height, int width, bool training, float slope, float cap, "
+      "int window, int padding, bool smooth, bool average, bool for_x, bool for_residual, "
+      "bool for_affine) -> (Tensor, Tensor, Tensor)");
   m.def(
       "proto(Tensor support, Tensor labels, Tensor query, int n_way, int metric, "
       "bool check_labels, Tensor? mask=None) -> (Tensor, Tensor, Tensor)");

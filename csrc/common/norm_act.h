@@ -1,4 +1,4 @@
-// BatchNorm, a residual addition, an activation and max-pooling in one pass, on channels-last data.
+// BatchNorm, a residual addition, an activation and pooling in one pass, on channels-last data.
 #pragma once
 
 #include "common/image.h"
@@ -9,7 +9,7 @@ namespace rdfml {
 // in its window, and whether that lay on one of the activation's outer pieces.
 constexpr int kWinnerBits = 15, kBelowZero = 16, kAboveCap = 32;
 
-// Slope times z up to zero, then z, then the cap. It never falls, so it commutes with pooling.
+// Slope times z up to zero, then z, then the cap. It never falls, so it commutes with max-pooling.
 // V is A or a vector of A.
 template <class A>
 struct Activation {
@@ -33,6 +33,12 @@ struct Activation {
     return (code & kAboveCap) == 0 ? passed : V{};
   }
 };
+
+// SiLU is z times its sigmoid.
+template <class V>
+RDFML_INLINE V silu_gradient(V grad, V z, V sigmoid) {
+  return grad * sigmoid * (1 + z * (1 - sigmoid));
+}
 
 struct Interval {
   int64_t begin, end;
@@ -63,6 +69,9 @@ struct NormActLayer {
   ImageShape in, out;
   Pooling pool;
   double slope, cap;
+  // SiLU in place of the slope and the cap, and the mean of 2x2 windows in place of the maximum.
+  // No code can stand for either, so the backward pass works from x, and there is no residual.
+  bool smooth, average;
 
   template <class A>
   RDFML_INLINE Activation<A> activation() const {

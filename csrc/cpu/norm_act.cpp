@@ -34,8 +34,10 @@ struct Forward : NormActLayer {
     return residual ? z + load(residual + at, n) : z;
   }
 
+  RDFML_INLINE Vec<T> activated(Vec<T> z) const { return smooth ? z * sigmoid(z) : act(z); }
+
   RDFML_INLINE void output(Vec<T> z, Ints<T> winner, int64_t at, int64_t n) const {
-    store(y + at, act(z), n);
+    store(y + at, activated(z), n);
     if (codes) store_small<T>(codes + at, winner | act.template code<Ints<T>>(z), n);
   }
 
@@ -43,6 +45,21 @@ struct Forward : NormActLayer {
     for (int64_t at = begin * in.channels; at < end * in.channels; at += in.channels) {
       for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
         output(input(norm_at(table, in.channels, c, n), at + c, n), Ints<T>{}, at + c, n);
+      });
+    }
+  }
+
+  RDFML_INLINE void row_of_means(int64_t image, int64_t row) const {
+    for (int64_t column = 0; column < out.width; ++column) {
+      const int64_t corner = in.pixel(image, 2 * row, 2 * column);
+      for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+        const auto norm = norm_at(table, in.channels, c, n);
+        Vec<T> total{};
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          total += activated(norm(load(x + corner + in.pixel(0, i / 2, i % 2) + c, n)));
+        }
+        store(y + out.pixel(image, row, column) + c, total / 4, n);
       });
     }
   }
@@ -100,8 +117,9 @@ void forward(const NormAct& a, Context& context) {
       const int64_t image = i / f.out.height, row = i % f.out.height, top = image * f.in.height;
       const int64_t end = row + 1 == f.out.height ? f.in.height : 2 * row + 2;
       measure((top + 2 * row) * f.in.width, (top + end) * f.in.width);
-      f.pool.size == 2 ? f.template row_of_windows<2>(image, row)
-                       : f.template row_of_windows<3>(image, row);
+      f.average          ? f.row_of_means(image, row)
+      : f.pool.size == 2 ? f.template row_of_windows<2>(image, row)
+                         : f.template row_of_windows<3>(image, row);
     }
   });
   if (a.stats) sums.finish(pivots, a.in.pixels(), a.stats);
@@ -126,6 +144,7 @@ struct Incoming : NormActLayer {
   // Calls body(gradient, offset, channel, lanes) on each vector in a row, counted over the batch.
   template <class F>
   RDFML_INLINE void each(int64_t line, const F& body) const {
+    if (smooth || average) return recomputed(line, body);
     if (!pool.active()) return unpooled(line, body);
     pool.size == 2 ? pooled<1>(line, body) : pooled<4>(line, body);
   }
@@ -141,6 +160,23 @@ struct Incoming : NormActLayer {
           code = act.template code<Ints<T>>(norm_at(table, in.channels, c, n)(load(x + at + c, n)));
         }
         body(act.gradient(load(grad_y + at + c, n), code), at + c, c, n);
+      });
+    }
+  }
+
+  template <class F>
+  RDFML_INLINE void recomputed(int64_t line, const F& body) const {
+    const int64_t image = line / in.height, row = line % in.height >> average;
+    const Acc<T> share = average ? 0.25 : 1;
+    for (int64_t column = 0; column < in.width; ++column) {
+      const int64_t at = in.pixel(0, line, column), to = out.pixel(image, row, column >> average);
+      const bool used = row < out.height && column >> average < out.width;
+      for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+        const Vec<T> z = norm_at(table, in.channels, c, n)(load(x + at + c, n));
+        const Vec<T> grad = used ? load(grad_y + to + c, n) * share : Vec<T>{};
+        body(smooth ? silu_gradient(grad, z, sigmoid(z))
+                    : act.gradient(grad, act.template code<Ints<T>>(z)),
+             at + c, c, n);
       });
     }
   }

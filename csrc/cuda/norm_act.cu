@@ -7,6 +7,11 @@ namespace {
 template <int N>
 using Codes = Pack<uint8_t, N>;
 
+template <class A>
+__device__ __forceinline__ A sigmoid(A z) {
+  return 1 / (1 + std::exp(-z));
+}
+
 struct Position {
   int64_t image, row, column;
 
@@ -42,11 +47,20 @@ RDFML_KERNEL norm_act_kernel(NormAct a, Columns<N> columns, Partials partials) {
       for (int i = 0; i < N; ++i) values[i] = norms[i](values[i]) + added[i];
       return values;
     };
+    const auto activated = [&](A z) { return a.smooth ? z * sigmoid(z) : act(z); };
     for (int64_t pixel = columns.first_row(); pixel < a.out.pixels(); pixel += step) {
       const int64_t to = pixel * a.in.channels + channel;
       Values best{};
       Codes<N> codes{};
-      if (a.pool.active()) {
+      if (a.average) {
+        const Position own(a.out, pixel);
+        for (int place = 0; place < 4; ++place) {
+          const int64_t at =
+              a.in.pixel(own.image, 2 * own.row + place / 2, 2 * own.column + place % 2) + channel;
+          const Values z = input(load<N>(x + at), at);
+          for (int i = 0; i < N; ++i) best[i] += activated(z[i]) / 4;
+        }
+      } else if (a.pool.active()) {
         const Position own(a.out, pixel);
         const Interval rows = a.pool.inputs(own.row, a.in.height);
         const Interval across = a.pool.inputs(own.column, a.in.width);
@@ -68,9 +82,9 @@ RDFML_KERNEL norm_act_kernel(NormAct a, Columns<N> columns, Partials partials) {
         measure(values);
         best = input(values, to);
       }
-      for (int i = 0; i < N; ++i) {
+      for (int i = 0; i < N && !a.average; ++i) {
         codes[i] |= act.template code<int>(best[i]);
-        best[i] = act(best[i]);
+        best[i] = activated(best[i]);
       }
       store<N>(static_cast<T*>(a.y) + to, best);
       if (a.codes) *reinterpret_cast<Codes<N>*>(a.codes + to) = codes;
@@ -105,12 +119,20 @@ struct Incoming {
     const auto codes_at = [&](int64_t at) {
       return a.codes ? *reinterpret_cast<const Codes<N>*>(a.codes + at) : Codes<N>{};
     };
-    if (!a.pool.active()) {
-      Values grad = load<N>(grad_y + pixel * a.in.channels + channel);
-      const Codes<N> codes = codes_at(pixel * a.in.channels + channel);
+    if (a.average || !a.pool.active()) {
+      int64_t to = pixel * a.in.channels;
+      if (a.average) {
+        const Position own(a.in, pixel);
+        if (own.row / 2 == a.out.height || own.column / 2 == a.out.width) return {};
+        to = a.out.pixel(own.image, own.row / 2, own.column / 2);
+      }
+      Values grad = load<N>(grad_y + to + channel);
+      const Codes<N> codes = codes_at(to + channel);
       for (int i = 0; i < N; ++i) {
         const A z = Norm<A>{mean[i], scale[i], bias[i], 0}(x[i]);
-        grad[i] = act.gradient(grad[i], a.codes || !a.x ? codes[i] : act.template code<int>(z));
+        const A share = a.average ? grad[i] / 4 : grad[i];
+        const int code = a.codes || !a.x ? codes[i] : act.template code<int>(z);
+        grad[i] = a.smooth ? silu_gradient(share, z, sigmoid(z)) : act.gradient(share, code);
       }
       return grad;
     }

@@ -35,21 +35,24 @@ def test_each_learners_loss(name, support_too, make):
     learner = method.learners[name]
     natural, robust = learner.losses(episode, lambda objective, clean, *_: clean.flip(-1), None)
 
+    def embed(images):
+        return method.config.embedding_length * encoder(images.flatten(0, 1))
+
     seen = episode.images if support_too else episode.images[:, shots:]
     if name == "concept":
         classify, features, labels = (
             learner.head,
-            encoder(seen.flatten(0, 1)),
+            embed(seen),
             episode.classes,
         )
     else:
-        embedded = encoder(episode.images.flatten(0, 1)).unflatten(0, (4, -1))
+        embedded = embed(episode.images).unflatten(0, (4, -1))
         features, labels = embedded[:, shots:].flatten(0, 1), torch.arange(4)
 
         def classify(x):
             return -method.config.logit_scale * torch.cdist(x, embedded[:, :shots].mean(1)).square()
 
-    p, q = classify(features).softmax(1), classify(encoder(seen.flatten(0, 1).flip(-1))).softmax(1)
+    p, q = classify(features).softmax(1), classify(embed(seen.flip(-1))).softmax(1)
     torch.testing.assert_close(
         natural, F.nll_loss(p.log(), labels.repeat_interleave(seen.shape[1]))
     )
@@ -160,20 +163,19 @@ def test_every_variant_trains_what_it_saves(changes, make, tmp_path):
 @pytest.mark.filterwarnings("ignore:catastrophic")
 def test_adversarial_training_gives_robustness(make, data):
     changes = {
-        "steps": 60,
+        "steps": 200,
         "ways": 12,
         "flip": False,
         "eps": 0.06,
         "encoder.width": 16,
-        "logit_scale": 0.2,
-        "validate_every": 60,
+        "validate_every": 200,
     }
     encoders = (make(**changes, attack=attack).fit() for attack in ("none", "rs-fgsm"))
     natural, robust = (
         rx.evaluate_robustness(e, data.test, attacks="cw", eps=0.06, episodes=8).worst.mean
         for e in encoders
     )
-    assert robust > natural + 3
+    assert robust > natural + 5
 
 
 def test_catastrophic_overfitting_gives_a_warning(data):

@@ -112,6 +112,17 @@ BODIES = {
     "added after": lambda net, z: net.bn(z).relu() + z,
     "other pooling": lambda net, z: F.max_pool2d(net.bn(z).relu(), 3, 2, ceil_mode=True),
     "pooled twice": lambda net, z: F.max_pool2d(F.max_pool2d(net.bn(z), 2), 2).relu(),
+    "smooth": lambda net, z: F.avg_pool2d(F.silu(net.bn(z), inplace=True), 2),
+    "averaged first": lambda net, z: F.avg_pool2d(net.bn(z), 2).relu(),
+    "silu beside a maximum": lambda net, z: (
+        F.max_pool2d(F.silu(net.bn(z)), 2) + F.silu(F.max_pool2d(net.bn2(z), 2))
+    ),
+    "smooth residuals": lambda net, z: (
+        F.silu(net.bn(z) + z).mean() + F.avg_pool2d(net.bn2(z) + z, 2)
+    ),
+    "other averages": lambda net, z: (
+        F.avg_pool2d(net.bn(z), 3, 2, 1) + F.avg_pool2d(net.bn2(z), 2, divisor_override=3)
+    ),
     "view": lambda net, z: net.bn(z).relu().view(len(z), -1),
     "strides": lambda net, z: (
         net.bn(z).as_strided((3, 5), (64, 1)) + z.as_strided((3, 5), z.stride()[1:3])
@@ -161,7 +172,7 @@ def test_the_same_function(body, mode, x):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("body", ["residual", "used_twice", "custom function"])
+@pytest.mark.parametrize("body", ["residual", "used_twice", "custom function", "smooth"])
 def test_second_derivatives(body, training, x):
     model = Net(body).to(x.device, torch.float64).train(training).requires_grad_(training)
     assert_same(rx.nn.fuse(copy.deepcopy(model)), model, x.double(), order=2)
@@ -172,6 +183,8 @@ def test_it_says_what_it_fused_and_what_it_left(x):
     assert ("0.bn", "BatchNorm + ReLU") in found.fused
     assert ("0.bn2", "BatchNorm + residual + ReLU + max-pool") in found.fused
     assert found.left["gelu"] == 1
+    smooth = rx.nn.fuse(Net("smooth").to(x.device)).explain(x)
+    assert ("bn", "BatchNorm + SiLU + average pool") in smooth.fused
     assert "gelu x1" in str(found)
     assert "Nothing is fused" in str(rx.nn.fuse(nn.Linear(8, 2).to(x.device)).explain(x))
 

@@ -26,6 +26,9 @@ PATTERNS = {
     "added, leaky, pool": (Tail(0.1, window=2), True),
     "stem": (Tail(0.0, window=3, padding=1), False),
     "unpadded pool": (Tail(window=3), False),
+    "silu": (Tail(smooth=True), False),
+    "silu, average": (Tail(window=2, smooth=True, average=True), False),
+    "relu, average": (Tail(0.0, window=2, average=True), False),
 }
 every_pattern = pytest.mark.parametrize("pattern", PATTERNS)
 
@@ -47,7 +50,8 @@ def case(mode, pattern, shape, device, dtype=torch.float32):
             x, *running.double().clone(), *(affine.double() if frozen else more[-2:]), training
         )
         y = F.leaky_relu(y + more[0] if added else y, tail.slope).clamp(max=tail.cap)
-        y = F.max_pool2d(y, tail.window, 2, tail.padding) if tail.window > 1 else y
+        y, pool = F.silu(y) if tail.smooth else y, F.avg_pool2d if tail.average else F.max_pool2d
+        y = pool(y, tail.window, 2, tail.padding) if tail.window > 1 else y
         return (
             (y, torch.stack(torch.var_mean(x, (0, 2, 3), correction=0)[::-1])) if with_stats else y
         )
@@ -74,6 +78,7 @@ def test_every_pattern(shape, pattern, mode, device):
         ((4, 32, 16, 16), "relu, pool"),
         ((5, 37, 19, 21), "capped"),
         ((3, 24, 7, 6), "added, leaky, pool"),
+        ((3, 24, 7, 6), "silu, average"),
     ],
     ids=str,
 )
@@ -89,7 +94,9 @@ def test_layouts(mode, layout, device):
 
 
 @every_mode
-@pytest.mark.parametrize("pattern", ["added", "capped", "added, leaky, pool", "stem"])
+@pytest.mark.parametrize(
+    "pattern", ["added", "capped", "added, leaky, pool", "stem", "silu, average"]
+)
 def test_derivatives(mode, pattern, device):
     op, _, inputs = case(mode, pattern, (2, 2, 3, 2), device, torch.float64)
     assert_differentiable_twice(op, *inputs)
@@ -115,3 +122,12 @@ def test_a_nan_spoils_its_window_alone_and_relu_clears_minus_infinity(device):
     x[0, 2, 1, 2], x[0, 3] = torch.nan, -math.inf
     y, _ = norm_act(x, BatchNorm(None, None, ones, ones), tail=Tail(0.0, window=2))
     assert (~y.isfinite()).nonzero().tolist() == [[0, 2, 0, 1]]
+
+
+@pytest.mark.parity
+def test_silu_is_accurate_in_both_tails_and_keeps_a_nan(device):
+    far = torch.tensor([-1e38, -200, -90, 90, 200, 1e38, math.nan, 0])
+    x = torch.cat([torch.linspace(-79, 79, 4088), far]).view(1, 64, 8, 8).to(device)
+    ones = torch.ones(64, device=device)
+    y, _ = norm_act(x, BatchNorm(None, None, 0 * ones, ones, eps=1e-30), tail=Tail(smooth=True))
+    torch.testing.assert_close(y, F.silu(x.double()).float(), rtol=1e-5, atol=1e-35, equal_nan=True)

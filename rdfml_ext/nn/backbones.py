@@ -1,4 +1,4 @@
-"""The two standard few-shot backbones, and the registry of all. They take normalised images."""
+"""The standard few-shot backbones, and the registry of all. They take normalised images."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.errors import check_count
 from rdfml_ext._support.registry import Registry, register
-from rdfml_ext.nn.block import ConvBlock
+from rdfml_ext.nn.block import ConvBlock, SmoothBlock
 from rdfml_ext.nn.fusion import fusing
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 
@@ -47,6 +47,7 @@ class Conv4(Backbone):
     """
 
     name = "conv4"
+    _block: ClassVar[type[ConvBlock]] = ConvBlock
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class Conv4(Backbone):
         self.width = tuple(widths)
         self.features = nn.Sequential(
             *(
-                ConvBlock(nn.Conv2d(*channels, 3, padding=1), nn.BatchNorm2d(channels[1]))
+                self._block(nn.Conv2d(*channels, 3, padding=1), nn.BatchNorm2d(channels[1]))
                 for channels in itertools.pairwise([in_channels, *widths])
             )
         )
@@ -74,6 +75,18 @@ class Conv4(Backbone):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.features(x).flatten(1))
+
+
+@register
+class SmoothConv4(Conv4):
+    """A Conv4 with SiLU and average pooling, which suit adversarial training.
+
+    A maximum passes on the worst change in its window, where a mean dilutes it. And one step of an
+    attack finds more in a function with no kinks.
+    """
+
+    name = "smooth-conv4"
+    _block = SmoothBlock
 
 
 class _Residual(nn.Module):

@@ -1,4 +1,4 @@
-"""The block of a Conv4."""
+"""The blocks of the two Conv4s."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,3 +16,11 @@ class ConvBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         with fusing():
             return F.max_pool2d(F.relu(self.bn(self.conv(x))), 2)
+
+
+class SmoothBlock(ConvBlock):
+    """Convolution, BatchNorm, SiLU and 2x2 average pooling."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with fusing():
+            return F.avg_pool2d(F.silu(self.bn(self.conv(x))), 2)

@@ -1,4 +1,4 @@
-"""BatchNorm, a residual addition, an activation and max-pooling, in one pass each way."""
+"""BatchNorm, a residual addition, an activation and pooling, in one pass each way."""
 
 from typing import Any
 
@@ -31,7 +31,8 @@ def norm_act(
     """`tail(batch_norm(x) + residual)`, and the moments of `x`.
 
     The gradient through the moments is added as the gradient of `x` is written, so it is never a
-    tensor of its own. A frozen layer keeps one byte an output for the backward pass.
+    tensor of its own. For the backward pass a frozen layer keeps one byte an output, or `x` if
+    `tail.needs_input`.
 
     Args:
         x, residual: (N, C, H, W), not empty; copied unless channels-last.
@@ -63,8 +64,9 @@ class _NormAct(torch.autograd.Function):
         with_stats: bool,
     ) -> tuple[Tensor, Tensor]:
         with_stats = with_stats or norm.training
-        keep_x = with_stats or any(ctx.needs_input_grad[2:4])
+        keep_x = with_stats or tail.needs_input or any(ctx.needs_input_grad[2:4])
         with_codes = tail.window > 1 or (tail.activates and (residual is not None or not keep_x))
+        with_codes &= not tail.needs_input
         y, codes, table, stats = kernels.norm_act.default(
             x, residual, *norm, *tail, with_codes, with_stats
         )
@@ -89,7 +91,7 @@ class _NormAct(torch.autograd.Function):
         if grad_y is None and grad_stats is None:
             return (None,) * 7
         if grad_y is None:
-            grad_y = torch.zeros_like(x if codes is None else codes, dtype=x.dtype)
+            grad_y = x.new_zeros(tail.shape(x.shape))
         if torch.is_grad_enabled():
             grads = _differentiable_backward(ctx, grad_y, grad_stats)
         else:
@@ -106,7 +108,8 @@ class _NormAct(torch.autograd.Function):
 def _differentiable_backward(ctx: Any, grad_y: Tensor, grad_stats: Tensor | None) -> Any:
     x, codes, table, _, weight, bias = ctx.saved_tensors
     mean, scale, shift, inverse_std = table
-    if codes is None and ctx.tail.activates:
+    recomputed = ctx.tail if ctx.tail.needs_input else _PLAIN
+    if codes is None and ctx.tail != recomputed:
         same = BatchNorm(scale, shift, mean, torch.ones_like(mean), eps=0.0)
         codes = kernels.norm_act.default(x.detach(), None, *same, *ctx.tail, True, False)[1]
     grad = grad_y if codes is None else _through_tail(grad_y, codes, ctx.tail, ctx.shape)
@@ -117,7 +120,7 @@ def _differentiable_backward(ctx: Any, grad_y: Tensor, grad_stats: Tensor | None
         norm = BatchNorm(weight, bias, training=True, eps=ctx.eps)
         if not ctx.training:
             norm = BatchNorm(weight, bias, mean, inverse_std**-2, eps=0.0)
-        return reference.norm_act(x, norm, with_stats=True)
+        return reference.norm_act(x, norm, tail=recomputed, with_stats=True)
 
     inputs = x, torch.ones_like(mean) if weight is None else weight, shift if bias is None else bias
     grad_stats = table[:2].double() * 0 if grad_stats is None else grad_stats
@@ -139,7 +142,7 @@ def _through_tail(grad: Tensor, codes: Tensor, tail: Tail, shape: torch.Size) ->
 
 @register_fake("norm_act")
 def _forward_shapes(x: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    training, (*tail, with_codes, with_stats) = settings[5], settings[-6:]
+    training, (*tail, with_codes, with_stats) = settings[5], settings[8:]
     shape = Tail(*tail).shape(x.shape)
     return (
         channels_last_empty(x, *shape),

@@ -188,21 +188,30 @@ class BatchNorm(NamedTuple):
 
 
 class Tail(NamedTuple):
-    """An activation and then max-pooling. The defaults do neither.
+    """An activation and then pooling. The defaults do neither.
 
     Attributes:
         slope, cap: The activation's slope below zero, which is not negative, and its upper limit.
         window, padding: The side of windows that lie two pixels apart, and the padding.
+        smooth: Whether the activation is SiLU instead. No maximum may follow it.
+        average: Whether a window gives its mean, not its maximum. It is then 2x2, and unpadded.
     """
 
     slope: float = 1.0
     cap: float = math.inf
     window: int = 1
     padding: int = 0
+    smooth: bool = False
+    average: bool = False
 
     @property
     def activates(self) -> bool:
-        return self.slope != 1 or self.cap != math.inf
+        return self.smooth or self.slope != 1 or self.cap != math.inf
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether the kernels find its gradient from BatchNorm's input, and so take no residual."""
+        return self.smooth or self.average
 
     def shape(self, of: Sequence[int]) -> tuple[int, ...]:
         """The result's, given the input's."""
@@ -222,10 +231,14 @@ def norm_act(
     stats = torch.stack(channel_moments(x)) if with_stats or norm.training else z.new_empty(2, 0)
     z = torch.batch_norm(z, *norm, cudnn_enabled=False)
     z = z if residual is None else z + residual
-    if tail.activates:
+    if tail.smooth:
+        z = F.silu(z)
+    elif tail.activates:
         z = F.leaky_relu(z, tail.slope) if tail.slope else z.relu()
         z = z if tail.cap == math.inf else F.hardtanh(z, -math.inf, tail.cap)
-    if tail.window > 1:
+    if tail.average:
+        z = F.avg_pool2d(z, 2)
+    elif tail.window > 1:
         z = F.max_pool2d(z, tail.window, 2, tail.padding)
     return z.to(x.dtype), stats.double()
 

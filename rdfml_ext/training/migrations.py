@@ -24,7 +24,7 @@ _RENAMED = {
 _ADDED: dict[str, dict[str, Any]] = {
     "distill": {"choose": False, "noise": 0.0},
     "teapot": {"plateau_restarts": False},
-    "resistance": {"unify_from": 0.0, "head": "nearest-mean"},
+    "resistance": {"unify_from": 0.0, "head": "nearest-mean", "embedding_length": 1.0},
 }
 
 

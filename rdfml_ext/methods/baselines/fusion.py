@@ -58,7 +58,7 @@ class Fusion(PoolMethod[C]):
         self._preprocess = preprocess = first.preprocess
         self.encoder = self.new_encoder(
             self.config.learner,
-            arch=(Conv4 if isinstance(first.model, Conv4) else ResNet12).name,
+            arch=first.model.name,
             width=first.model.width,
             input_size=preprocess.size,
             mean=tuple(preprocess.mean.flatten().tolist()),

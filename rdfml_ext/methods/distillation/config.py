@@ -22,7 +22,7 @@ from rdfml_ext.training import Config, Optimisation
 )
 @dataclass(frozen=True)
 class DistillationConfig(Config):
-    """The defaults are the `fast` preset.
+    """The defaults are the `fast` preset, but that it keeps fewer tasks in memory.
 
     Attributes:
         steps: The student's training steps, which follow the recovery of images.
@@ -41,7 +41,8 @@ class DistillationConfig(Config):
         mix, fade: The share of recovered images that are blended with another, and the most by
             which they lose colour.
         robust_weight, eps: The weight of the distance between the outputs on an image and on an
-            adversarial copy within `eps` of it. Zero is natural training.
+            adversarial copy within `eps` of it. Zero is natural training, and more trades clean
+            accuracy for attacked.
         choose: Whether large teachers are cut at a chosen layer and size, teachers are weighted,
             and shapes join the recovered images. Otherwise all run whole, and count the same.
         large_macs: A teacher is large if one image costs it more multiply-adds than this. Large
@@ -60,7 +61,7 @@ class DistillationConfig(Config):
     recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID))
     min_tasks: Size = 100
     tasks_per_step: Size = 4
-    memory_tasks: Count = 400
+    memory_tasks: Count = 1000
     labellers: Count = 100
     anchors: Annotated[int, Meta(ge=2, le=8192)] = 1024
     rounds: Count = 20
@@ -86,7 +87,7 @@ class DistillationConfig(Config):
             raise InputError("encoder.projection must be a number: the components to distil")
 
 
-FAST = DistillationConfig()
+FAST = DistillationConfig(memory_tasks=400)
 PAPER = FAST.replace(
     steps=60_000,
     batch=256,
@@ -97,4 +98,5 @@ PAPER = FAST.replace(
     recovery=Recovery(GeneratorImages()),
     labelling_macs=1e15,
 )
-ROBUST = {"fast": {"robust_weight": 4.0, "steps": 9000}, "paper": {"robust_weight": 4.0}}
+# Resisting an attack takes a smoother and a wider student than matching the teachers does.
+ROBUST = {"robust_weight": 9.0, "encoder.arch": "smooth-conv4", "encoder.width": (32, 64, 80, 64)}

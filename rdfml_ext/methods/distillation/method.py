@@ -82,7 +82,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
 
     @classmethod
     def variant(cls, name: str, robust: bool = False) -> Mapping[str, Any]:
-        return ROBUST.get(name, ROBUST["paper"]) if robust else {}
+        return ROBUST if robust else {}
 
     @classmethod
     def preset(cls, name: str = "fast", robust: bool = False, **options: Any) -> DistillationConfig:

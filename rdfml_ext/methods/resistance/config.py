@@ -12,7 +12,7 @@ from rdfml_ext.training.optimisation import Optimisation
 
 @dataclass(frozen=True)
 class ResistanceConfig(Config):
-    """The defaults are the `fast` preset. A step is one episode.
+    """A step is one episode. The `fast` preset differs from these defaults in a few settings.
 
     Attributes:
         ways, shots, queries: An episode's classes, and its support and query images of each. It has
@@ -27,7 +27,7 @@ class ResistanceConfig(Config):
         eps: How far an attack may move each pixel.
         attack_steps, step_size: The number and size of the steps of "pgd".
         global_perturbation: Whether "pgd" starts from a perturbation that each class keeps.
-        robust_weight: lambda, the weight of the KL term.
+        robust_weight: lambda, the weight of the KL term. More trades clean accuracy for attacked.
         beta, gamma: The unified encoder's inertia, and the similarity learner's share in it.
         redistribute: Whether the learners are set back to the unified encoder from time to time.
         redistribute_from, redistribute_every: The paper's T, as a share of the run, and its m.
@@ -36,6 +36,8 @@ class ResistanceConfig(Config):
         unify_from: The share of the run after which the running average starts. Until then the
             unified encoder is the learners' plain mixture.
         head: What the finished encoder is scored and used with.
+        embedding_length: If the encoder normalises, the learners scale its unit vectors to this
+            length. A plain Conv4's embeddings, which `logit_scale` suits, are about 13 long.
     """
 
     steps: Count = 4000
@@ -68,12 +70,19 @@ class ResistanceConfig(Config):
     concept_sees_support: bool = False
     unify_from: Share = 0.0
     head: Literal["nearest-mean", "logistic"] = "nearest-mean"
+    embedding_length: Positive = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_eps(self.eps)
 
 
+FAST = ResistanceConfig(
+    steps=5000,
+    encoder=EncoderSpec("smooth-conv4", width=64, normalize=True),
+    embedding_length=13.0,
+    robust_weight=6.0,
+)
 PAPER = ResistanceConfig(
     steps=50 * 512,
     validate_every=512,

@@ -37,6 +37,10 @@ class RobustLearner(ABC):
         self.trained: nn.Module = encoder
         self.first = config.shots  # Of each class, the images from this one on are classified.
 
+    def embed(self, images: Tensor) -> Tensor:
+        embeddings, length = self.encoder(images), self.config.embedding_length
+        return length * embeddings if self.encoder.spec.normalize else embeddings
+
     @abstractmethod
     def prepare(self, episode: Episode) -> tuple[Classify, Tensor, Tensor]:
         """The map from embeddings to logits, the clean images' embeddings, and their labels."""
@@ -45,7 +49,7 @@ class RobustLearner(ABC):
         self, episode: Episode, adversary: Adversary | None, rng: torch.Generator
     ) -> tuple[Tensor, Tensor]:
         """The cross-entropy on clean images, and the KL to the predictions under attack."""
-        encoder = self.encoder.train()
+        self.encoder.train()
         classify, embeddings, labels = self.prepare(episode)
         logits = classify(embeddings)
         if adversary is None:
@@ -53,13 +57,15 @@ class RobustLearner(ABC):
 
         def objective(images: Tensor) -> Tensor:
             if self.config.attack_loss == "kl":
-                return kl_divergence(logits.detach(), classify(encoder(images)))
-            return F.cross_entropy(classify(encoder(images)), labels)
+                return kl_divergence(logits.detach(), classify(self.embed(images)))
+            return F.cross_entropy(classify(self.embed(images)), labels)
 
         start = None if episode.start is None else self.classified(episode.start)
-        with batch_statistics(encoder):
+        with batch_statistics(self.encoder):
             attacked = adversary(objective, self.classified(episode.images), start, rng)
-        return F.cross_entropy(logits, labels), kl_divergence(logits, classify(encoder(attacked)))
+        return F.cross_entropy(logits, labels), kl_divergence(
+            logits, classify(self.embed(attacked))
+        )
 
     def classified(self, values: Tensor) -> Tensor:
         return values[:, self.first :].flatten(0, 1)
@@ -72,7 +78,7 @@ class SimilarityLearner(RobustLearner):
 
     def prepare(self, episode: Episode) -> tuple[Classify, Tensor, Tensor]:
         (ways, per_class), shots = episode.images.shape[:2], self.config.shots
-        embedded = self.encoder(episode.images.flatten(0, 1)).unflatten(0, (ways, per_class))
+        embedded = self.embed(episode.images.flatten(0, 1)).unflatten(0, (ways, per_class))
         support, classes = (
             embedded[:, :shots].flatten(0, 1),
             torch.arange(ways, device=embedded.device),
@@ -100,7 +106,7 @@ class ConceptLearner(RobustLearner):
 
     def prepare(self, episode: Episode) -> tuple[Classify, Tensor, Tensor]:
         labels = episode.classes.repeat_interleave(episode.images.shape[1] - self.first)
-        return self.head, self.encoder(self.classified(episode.images)), labels
+        return self.head, self.embed(self.classified(episode.images)), labels
 
 
 LEARNERS: dict[str, list[type[RobustLearner]]] = {

@@ -14,7 +14,7 @@ from rdfml_ext.data.image_set import check_disjoint
 from rdfml_ext.data.resident import ResidentImages
 from rdfml_ext.inversion import Recovery, recover_images
 from rdfml_ext.methods.resistance.adversaries import SINGLE_STEP, make_adversary
-from rdfml_ext.methods.resistance.config import PAPER, ResistanceConfig
+from rdfml_ext.methods.resistance.config import FAST, PAPER, ResistanceConfig
 from rdfml_ext.methods.resistance.learners import LEARNERS, Episode
 from rdfml_ext.methods.resistance.perturbations import GlobalPerturbations
 from rdfml_ext.methods.resistance.unifiers import UNIFIERS, SingleLearner
@@ -43,7 +43,7 @@ class Resistance(Method[ResistanceConfig]):
     """
 
     name = "resistance"
-    presets: ClassVar[Mapping[str, ResistanceConfig]] = {"fast": ResistanceConfig(), "paper": PAPER}
+    presets: ClassVar[Mapping[str, ResistanceConfig]] = {"fast": FAST, "paper": PAPER}
 
     def __init__(
         self,

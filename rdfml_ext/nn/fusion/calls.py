@@ -37,12 +37,14 @@ class Activate(NamedTuple):
     slope: float
     cap: float
     inplace: bool
+    smooth: bool = False
 
 
 class Pool(NamedTuple):
     x: Tensor
     window: int
     padding: int
+    average: bool = False
 
 
 Call = Convolve | Normalise | Add | Activate | Pool
@@ -107,6 +109,20 @@ def _max_pool(
     return None if window is None else Pool(input, *window)
 
 
+def _average_pool(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Call | None:
+    same_windows = _max_pool(input, kernel_size, stride, padding, ceil_mode=ceil_mode)
+    halves = isinstance(same_windows, Pool) and same_windows.window == 2
+    return Pool(input, 2, 0, average=True) if halves and divisor_override is None else None
+
+
 _HALVING = (2, 2), (1, 1)
 _WINDOWS = {(_pair(size), _pair(pad)): (size, pad) for size, pad in ((2, 0), (3, 0), (3, 1))}
 
@@ -131,7 +147,10 @@ def _elementwise(always_inplace: bool) -> dict[str, Reader]:
     ) -> Call | None:
         return Activate(input, negative_slope, math.inf, inplace) if negative_slope >= 0 else None
 
-    return {read.__name__: read for read in (add, relu, relu6, hardtanh, leaky_relu)}
+    def silu(input: Tensor, inplace: bool = always_inplace) -> Call:
+        return Activate(input, 1.0, math.inf, inplace, smooth=True)
+
+    return {read.__name__: read for read in (add, relu, relu6, hardtanh, leaky_relu, silu)}
 
 
 READERS: dict[Any, Reader] = {
@@ -143,6 +162,8 @@ READERS: dict[Any, Reader] = {
     F.max_pool2d: _max_pool,
     torch.max_pool2d: _max_pool,
     aten.max_pool2d.default: _max_pool,
+    F.avg_pool2d: _average_pool,
+    aten.avg_pool2d.default: _average_pool,
 }
 for suffix in "", "_":
     for name, read in _elementwise(always_inplace=bool(suffix)).items():

@@ -55,7 +55,7 @@ def _steps(chain: Chain) -> str:
     steps = {
         "BatchNorm": True,
         "residual": chain.residual is not None,
-        activation: tail.activates,
-        "max-pool": tail.window > 1,
+        "SiLU" if tail.smooth else activation: tail.activates,
+        "average pool" if tail.average else "max-pool": tail.window > 1,
     }
     return " + ".join(step for step, present in steps.items() if present)

@@ -141,20 +141,25 @@ class Fusion(TorchFunctionMode):
         return self._extend(x, Chain(x.chain.start, other), inplace)
 
     def _activate(self, call: calls.Activate) -> Tensor | None:
-        x, slope, cap, inplace = call
+        x, slope, cap, inplace, smooth = call
         if not _is_open(x) or x.chain.tail.activates:
             return None
         start, residual, tail = x.chain
-        chain = Chain(start, residual, Tail(slope, cap, tail.window, tail.padding))
+        # The kernels activate before they pool, which is the same only if both keep the order.
+        if tail.average or (smooth and (tail.window > 1 or residual is not None)):
+            return None
+        chain = Chain(start, residual, tail._replace(slope=slope, cap=cap, smooth=smooth))
         return self._extend(x, chain, inplace)
 
     def _pool(self, call: calls.Pool) -> Tensor | None:
-        x, window, padding = call
+        x, window, padding, average = call
         if not _is_open(x) or x.chain.tail.window > 1 or min(x.shape[2:]) < window:
             return None
         start, residual, tail = x.chain
-        chain = Chain(start, residual, Tail(tail.slope, tail.cap, window, padding))
-        return self._extend(x, chain, False)
+        if residual is not None if average else tail.smooth:
+            return None
+        tail = tail._replace(window=window, padding=padding, average=average)
+        return self._extend(x, Chain(start, residual, tail), False)
 
     def _extend(self, old: Pending, chain: Chain, inplace: bool) -> Tensor:
         if inplace:
