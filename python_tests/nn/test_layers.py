@@ -9,13 +9,15 @@ from torch import nn
 
 import rdfml_ext as rx
 from rdfml_ext.nn.augment import Jitter, fade_colours, mix_images
+from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.nn.generator import ConditionalGenerator, UpsampleConv
 from rdfml_ext.nn.preprocess import resize
 
 
-def test_training_with_and_without_the_kernels_ends_alike(native, device):
-    first = rx.nn.Conv4(6, 3, input_size=16).to(device, torch.float64)
+@pytest.mark.parametrize("arch", ["conv4", "smooth-conv4"])
+def test_training_with_and_without_the_kernels_ends_alike(arch, native, device):
+    first = BACKBONES[arch](6, 3, input_size=16).to(device, torch.float64)
     models = {"native": first, "reference": copy.deepcopy(first)}
     x, y = torch.randn(9, 3, 16, 16).to(device, torch.float64), torch.arange(9, device=device) % 3
     for backend, model in models.items():
