@@ -167,6 +167,7 @@ _SWEPT: dict[str, Any] = {
 }
 _BOUND, _WIDE = {"max_macs": 120e6}, {"encoder.width": 64}
 _CONV4S, _ALL_CONV4S = (BENIGN,), (BENIGN, POISON)
+_THIRD = {"steps": 3000, "labelling_macs": 2e12}
 _NO_FLIP = {"recovery.flip": False, "steps": 1500}
 
 SUITES: dict[str, dict[str, Experiment]] = {
@@ -335,7 +336,9 @@ SUITES: dict[str, dict[str, Experiment]] = {
             published(rx.PoolDistillation, RESNET, changes=_WIDE, images=True)
         ),
         "ResNet-18, images, noise": Experiment(
-            published(rx.PoolDistillation, RESNET, changes={"noise": 0.25}, images=True)
+            published(
+                rx.PoolDistillation, RESNET, changes={"noise": 0.25}, images=True, budget=_THIRD
+            )
         ),
         "100 Conv4s and ResNet-18": Experiment(
             published(rx.PoolDistillation, RESNET, folders=_CONV4S)

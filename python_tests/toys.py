@@ -75,6 +75,14 @@ TINY = {
     "average": {"learner.steps": 1},
     "random": {**_ALL, "learner.steps": 1},
 }
+# Until its hyper-network has learnt, DRO's encoder is at chance, and all its rewards are equal.
+LEARNT_DRO = {
+    "steps": 120,
+    "validate_every": 120,
+    "reward_every": 40,
+    "optimisation.lr": 0.02,
+    "learner.steps": 10,
+}
 KINDS = {
     m.name: m
     for m in (

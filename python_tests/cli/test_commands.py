@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from PIL import Image
-from toys import KINDS, flags
+from toys import KINDS, LEARNT_DRO, flags
 
 import rdfml_ext as rx
 from rdfml_ext.cli import main
@@ -61,7 +61,8 @@ def rdfml(capsys):
 @pytest.mark.parametrize("method", KINDS)
 def test_train_then_evaluate(method, rdfml, folders, pool_folder, tmp_path):
     source = [] if method in ("resistance", "random") else ["--pool", pool_folder]
-    rdfml("train", method, *source, "--data", folders, "--out", tmp_path, *flags(method))
+    settings = flags(method, **(LEARNT_DRO if method == "dro" else {}))
+    rdfml("train", method, *source, "--data", folders, "--out", tmp_path, *settings)
     results = json.loads(rdfml("evaluate", tmp_path, "--data", folders, "--episodes", 4, "--json"))
     assert [result["shots"] for result in results] == [1, 5]
     assert 20 < results[1]["last"]["mean"] <= 100

@@ -19,7 +19,8 @@ def test_the_teacher_recognises_what_is_recovered(images, pool, device):
 
 
 def test_huge_statistics_do_not_drown_out_the_class(pool, device):
-    inverter = Recovery(per_class=4, flip=False).prepare(pool, [(1, 0)], 16, device, "float32")
+    recovery = Recovery(PyramidImages(steps=120), per_class=4, flip=False)
+    inverter = recovery.prepare(pool, [(1, 0)], 16, device, "float32")
     critic = inverter.critic
     inverter.critic = lambda images: (critic(images)[0], 1000 * critic(images)[1])
     [logits], _ = critic(inverter.run())

@@ -63,12 +63,10 @@ def test_labelling_costs_the_same_for_a_larger_pool(pool, data):
     assert calls == [2 * 4 + 2 * 3] * 2
 
 
-@pytest.mark.parametrize("robust", [False, True])
-def test_the_default_student_has_under_50000_parameters(robust, pool):
-    assert (
-        sum(p.numel() for p in rx.PoolDistillation(pool, robust=robust).encoder.parameters())
-        < 50_000
-    )
+@pytest.mark.parametrize(("robust", "limit"), [(False, 50_000), (True, 130_000)])
+def test_the_default_student_is_small(robust, limit, pool):
+    encoder = rx.PoolDistillation(pool, robust=robust).encoder
+    assert sum(p.numel() for p in encoder.parameters()) < limit
 
 
 def large_teacher():

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from toys import tiny
+from toys import LEARNT_DRO, tiny
 
 import rdfml_ext as rx
 from rdfml_ext.methods import Uniform
@@ -35,7 +35,7 @@ def test_methods_reward_the_selector_and_record_it(name, pool, data):
         name,
         pool,
         data,
-        {"distill": {"rounds": 4}, "dro": {"reward_every": 1, "steps": 3}}.get(name),
+        {"distill": {"rounds": 4}, "dro": LEARNT_DRO}.get(name),
         select=rosy,
     ).fit(callback=records.append)
     assert rosy.weights.any()

@@ -33,7 +33,7 @@ def test_a_config_is_checked_however_it_is_made():
 
 
 def test_former_names_work_everywhere():
-    config = rx.PoolDistillation.preset()
+    config = rx.DistillationConfig()
     changed = config.replace(tasks_a_step=9), dataclasses.replace(config, tasks_a_step=9)
     for other in *changed, rx.DistillationConfig(tasks_a_step=9):
         assert other == pickle.loads(pickle.dumps(config.replace(tasks_per_step=9)))
