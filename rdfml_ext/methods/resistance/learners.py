@@ -52,8 +52,9 @@ class RobustLearner(ABC):
         self.encoder.train()
         classify, embeddings, labels = self.prepare(episode)
         logits = classify(embeddings)
+        natural = F.cross_entropy(logits, labels)
         if adversary is None:
-            return F.cross_entropy(logits, labels), logits.new_zeros(())
+            return natural, logits.new_zeros(())
 
         def objective(images: Tensor) -> Tensor:
             if self.config.attack_loss == "kl":
@@ -63,9 +64,7 @@ class RobustLearner(ABC):
         start = None if episode.start is None else self.classified(episode.start)
         with batch_statistics(self.encoder):
             attacked = adversary(objective, self.classified(episode.images), start, rng)
-        return F.cross_entropy(logits, labels), kl_divergence(
-            logits, classify(self.embed(attacked))
-        )
+        return natural, kl_divergence(logits, classify(self.embed(attacked)))
 
     def classified(self, values: Tensor) -> Tensor:
         return values[:, self.first :].flatten(0, 1)
