@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from parity import assert_differentiable_twice, assert_near, assert_parity, every_layout
 
 from rdfml_ext.ops._backend import INSTRUCTION_SETS, instruction_set, set_instruction_set
-from rdfml_ext.ops.conv import SAME, Geometry, choose_route, conv2d, upsample_conv
-from rdfml_ext.ops.winograd import winograd_conv
+from rdfml_ext.ops.conv import choose_kernel, conv2d, convolve, upsample_conv
+from rdfml_ext.ops.conv_kernels import SAME, UPSAMPLING_WINOGRAD, WINOGRAD, Geometry
 
 either_way = pytest.mark.parametrize("upsample", [False, True])
 
@@ -20,6 +20,10 @@ def conv3x3(x, weight, bias, upsample=False):
     if upsample:
         return upsample_conv(x, weight) + bias[:, None, None]
     return conv2d(x, weight, bias, SAME)
+
+
+def winograd_conv(x, weight, bias, upsample):
+    return convolve(UPSAMPLING_WINOGRAD if upsample else WINOGRAD, x, weight, bias, SAME)
 
 
 def inputs(before, after, height, width, batch=2, **where):
@@ -108,6 +112,8 @@ GENERAL = [
     ("depthwise", (2, 147, 7, 6), 147, (3, 3), 1, (1, 1), 147),
     ("depthwise", (3, 32, 8, 9), 32, (5, 5), 2, (2, 2), 32),
     ("stem", (3, 3, 20, 17), 64, (7, 7), 2, (3, 3), 1),
+    ("stem", (8, 3, 32, 32), 48, (1, 1), 2, (0, 0), 1),
+    ("torch", (2, 6, 9, 8), 4, (1, 1), 2, (0, 0), 2),
     ("stem", (2, 1, 9, 14), 5, (4, 3), 4, (0, 1), 1),
     ("wide Winograd", (3, 48, 7, 10), 160, (3, 3), 1, (1, 1), 1),
     ("wide Winograd", (20, 80, 13, 4), 32, (3, 3), 1, (1, 1), 1),
@@ -133,7 +139,7 @@ class TestGeneral:
         shapes = shape, (outputs, shape[1] // groups, *kernel), (outputs,)
         tensors = [torch.randn(size, requires_grad=True) for size in shapes]
         geometry = Geometry((stride, stride), padding, groups=groups)
-        assert choose_route(*tensors, geometry) == route
+        assert choose_kernel(*tensors, geometry).name == route
         return (lambda *t: conv2d(*t, geometry)), (lambda *t: F.conv2d(*t, *geometry)), tensors
 
     @every_layout

@@ -10,7 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 from rdfml_ext import ops
 from rdfml_ext.ops._backend import INSTRUCTION_SETS, instruction_set, set_instruction_set
 from rdfml_ext.ops._native import kernels
-from rdfml_ext.ops.conv import SAME, conv2d
+from rdfml_ext.ops.conv import conv2d
+from rdfml_ext.ops.conv_kernels import SAME
 from rdfml_ext.ops.norm_act import norm_act
 from rdfml_ext.ops.reference import BatchNorm, Tail
 

@@ -10,9 +10,9 @@ from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from rdfml_ext._support.errors import InputError, check_choice, first_line
+from rdfml_ext._support.torch_internals import BatchNormBase, cpu_has_bfloat16
 
 M = TypeVar("M", bound=nn.Module)
 Device = str | torch.device
@@ -51,7 +51,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def copy_of(model: M) -> M:
     """A deep copy, also of a model whose pruning or weight norm keeps a computed weight."""
-    values = (value for module in model.modules() for value in vars(module).values())
+    values = (value for module in model.modules() for value in list(vars(module).values()))
     computed = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
     return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
 
@@ -61,7 +61,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies in bfloat16. Emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu_has_bfloat16()
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
@@ -124,7 +124,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def batch_statistics(model: nn.Module) -> Iterator[None]:
     """`frozen`, except that BatchNorm normalises with each batch, and remembers nothing of it."""
-    layers = [(m, m.momentum) for m in model.modules() if isinstance(m, _BatchNorm)]
+    layers = [(m, m.momentum) for m in model.modules() if isinstance(m, BatchNormBase)]
     counters = [(c, c.clone()) for m, _ in layers if (c := m.num_batches_tracked) is not None]
     with frozen(model):
         for layer, _ in layers:

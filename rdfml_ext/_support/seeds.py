@@ -20,10 +20,6 @@ def generator(*keys: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(*keys))
 
 
-def draw_seed(rng: torch.Generator) -> int:
-    return int(torch.randint(2**62, (), generator=rng))
-
-
 @contextmanager
 def seeded(*keys: int | str, device: torch.device | None = None) -> Iterator[None]:
     """Lend the global generator to code that takes none (layer constructors, dropout)."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.devices import eval_mode, without_weight_gradients
 from rdfml_ext._support.errors import InputError
-from rdfml_ext.nn.fusion import fusing
+from rdfml_ext.nn.fusion import call_fused
 from rdfml_ext.nn.outputs import tensors_in
 from rdfml_ext.pool.heads import examine
 
@@ -38,8 +38,7 @@ class Victim(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.to(self.dtype)
-        with fusing(self.module):
-            outputs = tensors_in(self._call(images))
+        outputs = tensors_in(call_fused(self._call.func, images))
         if self._key is None and len(outputs) > 1:
             with torch.no_grad(), eval_mode(self.module):
                 self._key = examine(self.module, lambda: self._call(images), logits=True).output

@@ -8,25 +8,24 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from rdfml_ext._support.devices import to_device
-from rdfml_ext.nn.fusion import fusing
+from rdfml_ext._support.torch_internals import BatchNormBase
+from rdfml_ext.nn.fusion import call_fused
 
 Scorer = Callable[[Tensor], Tensor]
 
 
 def embed(encoder: nn.Module, images: Tensor) -> Tensor:
     """(*, 3, H, W) to (*, D), in at least float32."""
-    with fusing(encoder):
-        features = encoder(images.flatten(0, -4)).flatten(1)
+    features = call_fused(encoder, images.flatten(0, -4)).flatten(1)
     if images.dim() > 4:
         features = features.unflatten(0, images.shape[:-3])
     return features.to(torch.promote_types(features.dtype, torch.float32))
 
 
 def warn_if_transductive(encoder: nn.Module) -> None:
-    if any(isinstance(m, _BatchNorm) and m.running_mean is None for m in encoder.modules()):
+    if any(isinstance(m, BatchNormBase) and m.running_mean is None for m in encoder.modules()):
         warnings.warn(
             "the encoder has BatchNorm layers that keep no running statistics, so each image's "
             "result depends on the others in its batch: this is transductive",

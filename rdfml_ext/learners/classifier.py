@@ -19,6 +19,7 @@ from rdfml_ext.learners.examples import Examples, batches, dtype_of
 from rdfml_ext.learners.fit import Fit
 from rdfml_ext.learners.registry import describe_learner, learner_for, make_learner
 from rdfml_ext.nn.encoder import Encoder, describe_encoder, input_size, rebuild_encoder
+from rdfml_ext.nn.fusion import unfused
 from rdfml_ext.nn.preprocess import check_images
 
 # Changes take turns. Predictions need no lock, since a change replaces the whole fit at once.
@@ -42,6 +43,7 @@ class FewShotClassifier(nn.Module):
         self, encoder: nn.Module, head: Learner | str | None = None, *, calibrate: bool = True
     ) -> None:
         super().__init__()
+        encoder = unfused(encoder)
         self.encoder, self.learner, self.calibrate = encoder, learner_for(encoder, head), calibrate
         self.fitted: Fit | None = None
 

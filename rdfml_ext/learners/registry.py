@@ -13,6 +13,7 @@ from rdfml_ext.learners.base import Learner
 from rdfml_ext.learners.heads import Anil, Ensemble, LogisticRegression, ProtoNet
 from rdfml_ext.learners.tuning import FineTune, Maml
 from rdfml_ext.nn import Encoder
+from rdfml_ext.nn.fusion import unfused
 
 LEARNERS: Registry[Learner] = Registry("learner", Learner)
 LEARNERS.add(ProtoNet, "nearest-mean")
@@ -38,6 +39,7 @@ def make_learner(spec: Learner | str | Mapping[str, Any]) -> Learner:
 
 def learner_for(encoder: nn.Module, head: Learner | str | None) -> Learner:
     """`head` if given, or the learner that a run trained the encoder for, or the nearest mean."""
+    encoder = unfused(encoder)
     if head is not None or not isinstance(encoder, Encoder):
         return make_learner(head or ProtoNet())
     if (name := encoder.learner.get("name")) not in LEARNERS:

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from rdfml_ext._support.devices import copy_of
 from rdfml_ext._support.settings import Count, Positive, Settings
+from rdfml_ext._support.torch_internals import BatchNormBase
 from rdfml_ext.learners.base import Learner, Scorer, embed, mix_tasks
 from rdfml_ext.nn.encoder import first_head
 
@@ -86,7 +86,7 @@ class _Tuning(Learner, Settings):
         with torch.inference_mode(False), torch.enable_grad():
             model, support = copy_of(encoder).eval().requires_grad_(), support.clone()
             for layer in model.modules():
-                if isinstance(layer, _BatchNorm):
+                if isinstance(layer, BatchNormBase):
                     layer.train().momentum = 1.0
             adapted = _Adapted(model, dict(model.named_parameters()), ways)
             self._tune(adapted, support, labels.clone())

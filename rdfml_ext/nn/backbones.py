@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rdfml_ext._support.errors import check_count
 from rdfml_ext._support.registry import Registry, register
 from rdfml_ext.nn.block import ConvBlock, SmoothBlock
-from rdfml_ext.nn.fusion import fusing
+from rdfml_ext.nn.fusion import call_fused
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 
 MAX_WIDTH = 1024
@@ -74,7 +74,7 @@ class Conv4(Backbone):
         self.classifier = _classifier(widths[-1] * (input_size // 16) ** 2, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(self.features(x).flatten(1))
+        return self.classifier(call_fused(self.features, x).flatten(1))
 
 
 @register
@@ -135,5 +135,4 @@ class ResNet12(Backbone):
         self.classifier = _classifier(widths[-1], num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        with fusing():
-            return self.classifier(self.features(x).mean((2, 3)))
+        return self.classifier(call_fused(self.features, x).mean((2, 3)))

@@ -3,8 +3,6 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rdfml_ext.nn.fusion import fusing
-
 
 class ConvBlock(nn.Module):
     """Convolution, BatchNorm, ReLU and 2x2 max-pooling."""
@@ -14,13 +12,11 @@ class ConvBlock(nn.Module):
         self.conv, self.bn = conv, bn
 
     def forward(self, x: Tensor) -> Tensor:
-        with fusing():
-            return F.max_pool2d(F.relu(self.bn(self.conv(x))), 2)
+        return F.max_pool2d(F.relu(self.bn(self.conv(x))), 2)
 
 
 class SmoothBlock(ConvBlock):
     """Convolution, BatchNorm, SiLU and 2x2 average pooling."""
 
     def forward(self, x: Tensor) -> Tensor:
-        with fusing():
-            return F.avg_pool2d(F.silu(self.bn(self.conv(x))), 2)
+        return F.avg_pool2d(F.silu(self.bn(self.conv(x))), 2)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -10,12 +11,10 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from rdfml_ext._support.errors import InputError, check_choice, check_keys
-from rdfml_ext.nn.fusion import request_moments, settle
-from rdfml_ext.nn.hooks import TemporaryHooks
-from rdfml_ext.ops import bn_stat_loss, channel_moments
+from rdfml_ext._support.errors import InputError, check_choice, check_keys, check_range
+from rdfml_ext._support.torch_internals import BatchNormBase, in_backward, is_replica
+from rdfml_ext.nn.hooks import MomentsHook, PassHook, TemporaryHooks
 from rdfml_ext.ops._checks import DISTANCES, acc_dtype
 
 Distance = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -26,7 +25,7 @@ def has_bn_stats(module: nn.Module) -> bool:
 
     The frozen kinds of torchvision, timm and Hugging Face share no base class, only buffers.
     """
-    if not isinstance(module, _BatchNorm) and "BatchNorm" not in type(module).__name__:
+    if not isinstance(module, BatchNormBase) and "BatchNorm" not in type(module).__name__:
         return False
     return all(
         isinstance(getattr(module, n, None), Tensor) for n in ("running_mean", "running_var")
@@ -34,7 +33,7 @@ def has_bn_stats(module: nn.Module) -> bool:
 
 
 def _targets(layer: Any) -> tuple[Tensor, Tensor]:
-    if "_is_replica" in vars(layer):
+    if is_replica(layer):
         raise InputError(
             "under DataParallel each replica sees only part of the batch, so the BN loss would be "
             "wrong; use one device, or DistributedDataParallel with group="
@@ -46,15 +45,30 @@ def _targets(layer: Any) -> tuple[Tensor, Tensor]:
 
 @dataclass
 class _Moments:
-    """One rank's share of a layer's input. A fused layer fills in `stats` when it runs."""
+    """One call of a layer.
 
+    Attributes:
+        stats: The (2, C) mean and variance of this rank's share of its input. Reading the loss
+            turns them into those that are matched: of all ranks, and averaged over passes.
+        term: Their distance from `targets`, once the loss has been read.
+    """
+
+    name: str
     elements: int  # of each channel
     dtype: torch.dtype  # of the term
     targets: tuple[Tensor, Tensor]
-    stats: Tensor = field(init=False)  # (2, C)
+    stats: Tensor = field(init=False)
+    term: Tensor | None = None
 
     def fill(self, stats: Tensor) -> None:
         self.stats = stats
+
+
+def _pooled(means: Tensor, variances: Tensor, counts: Tensor) -> Tensor:
+    """The (2, C) moments of a whole, from those of its parts along the first axis."""
+    shares = counts / counts.sum(0)
+    mean = (shares * means).sum(0)
+    return torch.stack([mean, (shares * (variances + (means - mean).square())).sum(0)])
 
 
 def _of_all_ranks(own: list[_Moments], group: Any) -> list[Tensor]:
@@ -73,10 +87,7 @@ def _of_all_ranks(own: list[_Moments], group: Any) -> list[Tensor]:
     parts = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, mine.detach(), group)
     parts[dist.get_rank(group)] = mine
-    means, variances, counts = torch.stack(parts).unbind(1)
-    shares = counts / counts.sum(0)
-    mean = (shares * means).sum(0)
-    whole = torch.stack([mean, (shares * (variances + (means - mean).square())).sum(0)])
+    whole = _pooled(*torch.stack(parts).unbind(1))
     return [part.to(one.stats) for part, one in zip(whole.split(sizes, 1), own, strict=True)]
 
 
@@ -84,9 +95,14 @@ class BNStatLoss:
     """Measures how far a batch's statistics are from those that each BatchNorm layer has stored.
 
     Example:
-        with BNStatLoss(model) as stats:
-            logits = model(images)
-            loss = F.cross_entropy(logits, targets) + stats.loss()
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)).eval()
+        >>> images = torch.rand(4, 3, 16, 16, requires_grad=True)
+        >>> with rx.BNStatLoss(model) as stats:
+        ...     _ = model(images)
+        ...     stats.loss().backward()
+        ...     mean, var = stats.moments()["1"]
+        >>> mean.shape
+        torch.Size([8])
 
     The loss is that of the latest forward pass, so one `with` block can hold a whole loop. A pass
     is a call of the model. It may also be a call of a part, such as `forward_features`, provided
@@ -100,6 +116,10 @@ class BNStatLoss:
             squares. Or give a function of (mean, var, running_mean, running_var) to a scalar.
         group: A process group, over whose ranks the batch is spread. All must read the loss, and
             all get the whole batch's, with the gradient of their own part of it.
+        momentum: Match a running average of the moments, in which the earlier passes weigh this
+            much and the current one the rest. Only the current one gets a gradient. The first
+            pass starts the average, each pass that is read joins it once, and it is kept from one
+            `with` block to the next.
     """
 
     def __init__(
@@ -108,18 +128,26 @@ class BNStatLoss:
         weights: Mapping[str, float] | None = None,
         distance: str | Distance = "l2",
         group: Any = None,
+        *,
+        momentum: float = 0.0,
     ) -> None:
         self._layers = {name: m for name, m in model.named_modules() if has_bn_stats(m)}
         if not self._layers:
             name = type(model).__name__
-            if any(isinstance(module, _BatchNorm) for module in model.modules()):
+            if any(isinstance(module, BatchNormBase) for module in model.modules()):
                 raise InputError(f"the BatchNorm layers of {name} keep no running statistics")
             raise InputError(f"{name} has no BatchNorm layer")
         check_keys("BatchNorm layer in weights:", weights or {}, self._layers)
         if not callable(distance):
             check_choice("distance", distance, DISTANCES)
-        self._model, self._weights = model, dict(weights or {})
-        self._distance, self._group = distance, group
+        check_range("momentum", momentum, 0, 0.9999)
+        self._model = model
+        self._weights = dict(weights or {})
+        self._distance = distance
+        self._group = group
+        self._momentum = momentum
+        # By a layer's name, and by which of its calls in a pass it is.
+        self._averages: dict[tuple[str, int], Tensor] = {}
         self._hooks: TemporaryHooks | None = None
         self._depth = 0  # of calls of the model
         self.reset()
@@ -127,11 +155,13 @@ class BNStatLoss:
     def __enter__(self) -> Self:
         if self._hooks is not None:
             raise RuntimeError("this BNStatLoss is already in use")
-        self._hooks, self._depth, model = TemporaryHooks(), 0, self._model
-        self._hooks.add(model.register_forward_pre_hook, self._begin_call)
-        self._hooks.add(model.register_forward_hook, self._end_call, always_call=True)
+        model = self._model
+        self._hooks = TemporaryHooks()
+        self._depth = 0
+        self._hooks.add(model.register_forward_pre_hook, PassHook(self._begin_call))
+        self._hooks.add(model.register_forward_hook, PassHook(self._end_call), always_call=True)
         for name, layer in self._layers.items():
-            hook = functools.partial(self._add_input, name)
+            hook = MomentsHook(functools.partial(self._expect, name))
             self._hooks.add(layer.register_forward_pre_hook, hook, with_kwargs=True)
         return self
 
@@ -148,64 +178,91 @@ class BNStatLoss:
 
     def reset(self) -> None:
         """Start a new sum. A call of the model does that by itself."""
-        self._calls: list[tuple[str, Any]] = []  # Each layer's name, and its term or its _Moments.
+        self._calls: list[_Moments] = []
         self._names: set[str] = set()
         self._complete = self._ambiguous = False
 
     def terms(self) -> dict[str, Tensor]:
         """Each layer's unweighted scalar, by name. A layer that ran twice has the sum of both."""
         terms: dict[str, Tensor] = {}
-        for name, term in self._read():
+        for name, term in self._named_terms():
             terms[name] = terms[name] + term if name in terms else term
         return terms
 
+    def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each layer's (C,) mean and biased variance, by name, as the loss matches them.
+
+        They are differentiable. A layer that ran twice has those of both of its inputs together.
+        """
+        by_name: dict[str, list[_Moments]] = {}
+        for call in self._read():
+            by_name.setdefault(call.name, []).append(call)
+        moments = {}
+        for name, calls in by_name.items():
+            means, variances = torch.stack([call.stats for call in calls], 1)
+            counts = means.new_tensor([[call.elements] for call in calls])
+            mean, var = _pooled(means, variances, counts).to(calls[0].dtype)
+            moments[name] = mean, var
+        return moments
+
     def loss(self) -> Tensor:
         """The weighted sum of the terms."""
-        calls, weights = self._read(), self._weights
-        terms = [weights[name] * term if name in weights else term for name, term in calls]
+        weights = self._weights
+        terms = [weights[n] * term if n in weights else term for n, term in self._named_terms()]
         return torch.stack([term.to(terms[0].device) for term in terms]).sum()
 
-    def _read(self) -> list[tuple[str, Tensor]]:
+    def _named_terms(self) -> list[tuple[str, Any]]:
+        return [(call.name, call.term) for call in self._read()]
+
+    def _read(self) -> list[_Moments]:
         if not self._calls:
             raise RuntimeError("no BatchNorm layer has run: call the model inside the `with` block")
         if self._ambiguous:
             raise InputError(
-                f"the layer {self._calls[0][0]!r} ran again outside a call of the model, which "
+                f"the layer {self._calls[0].name!r} ran again outside a call of the model, which "
                 "could be one pass or two; call reset() between passes, or call the model itself"
             )
-        if pending := [i for i, (_, one) in enumerate(self._calls) if isinstance(one, _Moments)]:
-            settle()
-            own = [self._calls[i][1] for i in pending]
-            alone = self._group is None
-            stats = [one.stats for one in own] if alone else _of_all_ranks(own, self._group)
-            with torch.set_grad_enabled(any(one.requires_grad for one in stats)):
-                terms = self._terms(own, stats)
-            for i, term in zip(pending, terms, strict=True):
-                self._calls[i] = self._calls[i][0], term
+        if new := [call for call in self._calls if call.term is None]:
+            with torch.set_grad_enabled(any(call.stats.requires_grad for call in new)):
+                if self._group is not None:
+                    for call, stats in zip(new, _of_all_ranks(new, self._group), strict=True):
+                        call.stats = stats
+                if self._momentum:
+                    self._average()
+                for call, term in zip(new, self._terms(new), strict=True):
+                    call.term = term
         self._complete = True
         return self._calls
 
-    def _begin_call(self, *_: Any) -> None:
-        if self._depth == 0 and not _in_backward():
+    def _average(self) -> None:
+        seen = Counter[str]()
+        for call in self._calls:
+            seen[call.name] += 1
+            key = call.name, seen[call.name]
+            if call.term is None:
+                if key in self._averages:
+                    call.stats = call.stats.lerp(self._averages[key].to(call.stats), self._momentum)
+                self._averages[key] = call.stats.detach()
+
+    def _begin_call(self) -> None:
+        if self._depth == 0 and not in_backward():
             self.reset()
         self._depth += 1
 
-    def _end_call(self, *_: Any) -> None:
+    def _end_call(self) -> None:
         self._depth = max(0, self._depth - 1)
         self._complete = self._complete or self._depth == 0
 
-    def _add_input(self, name: str, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        x, targets = args[0] if args else next(iter(kwargs.values())), _targets(layer)
-        shape = x.shape
-        moments = _Moments(math.prod(shape[:1] + shape[2:]), acc_dtype(x), targets)
-        if len(shape) != 4 or not request_moments(x, moments.fill):
-            if isinstance(self._distance, str) and self._group is None:
-                return self._record(name, bn_stat_loss(x, *targets, self._distance))
-            moments.fill(torch.stack(channel_moments(x)))
-        self._record(name, moments)
+    def _expect(self, name: str, layer: nn.Module, x: Tensor) -> Callable[[Tensor], None]:
+        elements = math.prod(x.shape[:1] + x.shape[2:])
+        call = _Moments(name, elements, acc_dtype(x), _targets(layer))
+        if not in_backward():  # Activation checkpointing runs layers again, which is no new pass.
+            self._record(call)
+        return call.fill
 
-    def _terms(self, layers: list[_Moments], stats: list[Tensor]) -> list[Tensor]:
+    def _terms(self, layers: list[_Moments]) -> list[Tensor]:
         """Layers of one width are measured together, which takes far fewer launches."""
+        stats = [layer.stats for layer in layers]
         if callable(distance := self._distance):
             pairs = ((own.to(one.dtype), one) for one, own in zip(layers, stats, strict=True))
             return [_scalar(distance(own[0], own[1], *one.targets)) for own, one in pairs]
@@ -220,15 +277,14 @@ class BNStatLoss:
             terms.update(zip(places, lengths.sum(1).to(dtype).unbind(), strict=True))
         return [terms[i] for i in range(len(layers))]
 
-    def _record(self, name: str, value: Tensor | _Moments) -> None:
-        if _in_backward():
-            return
+    def _record(self, call: _Moments) -> None:
+        name = call.name
         if self._depth == 0 and name in self._names:
             if self._complete:
                 self.reset()
-            elif name == self._calls[0][0]:
+            elif name == self._calls[0].name:
                 self._ambiguous = True
-        self._calls.append((name, value))
+        self._calls.append(call)
         self._names.add(name)
         self._complete = False
 
@@ -237,8 +293,3 @@ def _scalar(term: Any) -> Tensor:
     if not isinstance(term, Tensor) or term.numel() != 1:
         raise InputError("distance must return a tensor of one number")
     return term.reshape(())
-
-
-def _in_backward() -> bool:
-    """Activation checkpointing runs layers again there, which is no new pass."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

@@ -16,7 +16,7 @@ from rdfml_ext._support.settings import Finite, Positive, Settings, Size, overri
 from rdfml_ext._support.storage import check_finite
 from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.frozen_backbone import FrozenBackbone
-from rdfml_ext.nn.fusion import fusing
+from rdfml_ext.nn.fusion import call_fused, unfused
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, Preprocess
 
 CUSTOM, FROZEN = "custom", "frozen"
@@ -117,9 +117,7 @@ class Encoder(nn.Module):
 
     def project(self, images: Tensor) -> Tensor:
         """The embedding before it is scaled to unit length."""
-        images = self.preprocess(images)
-        with fusing(self.backbone):
-            features = self.backbone(images)
+        features = call_fused(self.backbone, self.preprocess(images))
         return self.centre(self.head(features.flatten(1)))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -128,12 +126,12 @@ class Encoder(nn.Module):
 
 
 def input_size(encoder: nn.Module) -> int | None:
-    return encoder.input_size if isinstance(encoder, Encoder) else None
+    return encoder.input_size if isinstance(encoder := unfused(encoder), Encoder) else None
 
 
 def first_head(encoder: nn.Module | None, ways: int) -> tuple[Tensor, Tensor] | None:
     """The weight and bias that a task's head starts from. Further classes get zeros."""
-    if not isinstance(encoder, Encoder) or (head := getattr(encoder, "task_head", None)) is None:
+    if not isinstance(unfused(encoder), Encoder) or (head := getattr(encoder, "task_head", None)) is None:
         return None
     extra = ways - head.out_features
     return F.pad(head.weight, (0, 0, 0, extra)), F.pad(head.bias, (0, extra))

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from rdfml_ext.ops.conv import SAME, conv2d, upsample_conv
+from rdfml_ext.ops.conv import conv2d, upsample_conv
+from rdfml_ext.ops.conv_kernels import SAME
 from rdfml_ext.ops.norm_act import norm_act
 from rdfml_ext.ops.reference import BatchNorm, Tail
 

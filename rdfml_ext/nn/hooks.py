@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from rdfml_ext.ops.bn_stats import stacked_moments
 
 
 def _nothing(*_: Any) -> None:
     return None
 
 
-class _Hook:
+class Hook:
     """In a copy or a pickle of the model it does nothing, so the copy's calls are not counted."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.handle: RemovableHandle | None = None
         self.copies: list[dict[int, Any]] = []
@@ -27,22 +30,39 @@ class _Hook:
         return _nothing
 
     def __reduce__(self) -> Any:
-        return _Hook, (_nothing,)
+        return Hook, (_nothing,)
+
+
+class PassHook(Hook):
+    """Marks the start or the end of a model's call, and looks at none of its tensors."""
+
+    def __call__(self, *_: Any) -> None:
+        self.function()
+
+
+class MomentsHook(Hook):
+    """Wants the moments of a BatchNorm's input, and nothing else. It takes the keywords too.
+
+    A fused layer, which measures them on its way, calls `expect` in place of the hook.
+    """
+
+    def expect(self, layer: nn.Module, x: Tensor) -> Callable[[Tensor], None]:
+        """Say that `layer` is about to run on `x`. The result takes the (2, C) moments."""
+        return self.function(layer, x)
+
+    def __call__(self, *seen: Any) -> None:
+        layer, args, kwargs = seen
+        x = args[0] if args else next(iter(kwargs.values()))
+        self.expect(layer, x)(stacked_moments(x))
 
 
 class TemporaryHooks:
     """`remove` takes them off the model, and off any copy that was made of it meanwhile."""
 
     def __init__(self) -> None:
-        self._hooks: list[_Hook] = []
+        self._hooks: list[Hook] = []
 
-    def add(
-        self,
-        register: Callable[..., RemovableHandle],
-        function: Callable[..., None],
-        **options: Any,
-    ) -> None:
-        hook = _Hook(function)
+    def add(self, register: Callable[..., RemovableHandle], hook: Hook, **options: Any) -> None:
         hook.handle = register(hook, **options)
         self._hooks.append(hook)
 

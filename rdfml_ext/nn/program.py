@@ -5,7 +5,6 @@ operators that compute on tensors are accepted, so one read from a file can touc
 """
 
 import operator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from rdfml_ext._support.errors import InputError, first_line
-from rdfml_ext.nn.fusion import fusing
+from rdfml_ext.nn.fusion.graph import Graph
+from rdfml_ext.nn.fusion.plan import Plan
+from rdfml_ext.nn.fusion.scope import may_run_plan, run_plan
 
 # Sizes that follow from the batch size are Python arithmetic in a trace.
 _ARITHMETIC = ("getitem", "add", "sub", "mul", "floordiv", "mod")
@@ -73,9 +74,10 @@ class Program(nn.Module):
         self._spent: list[list[int]] = [[] for _ in layout["calls"]]
         for value, step in last_use.items():
             self._spent[step].append(value)
-        self._fuses = any(name == "batch_norm.default" for name, *_ in layout["calls"])
 
     def forward(self, x: Tensor) -> Tensor:
+        if may_run_plan(x) and (plan := self._plan()).gains:
+            return run_plan(plan, [x, x.device, *self._buffers.values()])
         values: list[Any] = [x, *self._buffers.values()]
 
         def decode(item: Any) -> Any:
@@ -87,12 +89,30 @@ class Program(nn.Module):
                 return values[item["value"]]
             return x.device if "device" in item else _constant(item["constant"])
 
-        with fusing() if self._fuses else nullcontext():
-            for (name, args, kwargs), spent in zip(self.layout["calls"], self._spent, strict=True):
-                values.append(_operator(name)(*decode(args), **{k: decode(v) for k, v in kwargs}))
-                for index in spent:
-                    values[index] = None
+        for (name, args, kwargs), spent in zip(self.layout["calls"], self._spent, strict=True):
+            values.append(_operator(name)(*decode(args), **{k: decode(v) for k, v in kwargs}))
+            for index in spent:
+                values[index] = None
         return values[self.layout["output"]]
+
+    def _plan(self) -> Plan:
+        graph = Graph()
+        x, device, *weights = map(graph.add_input, range(2 + len(self._buffers)))
+        values = [x, *weights]
+
+        def decode(item: Any) -> Any:
+            if isinstance(item, list):
+                return [decode(part) for part in item]
+            if not isinstance(item, dict):
+                return item
+            if "value" in item:
+                return values[item["value"]]
+            return device if "device" in item else _constant(item["constant"])
+
+        for name, args, kwargs in self.layout["calls"]:
+            values.append(graph.add_call(_operator(name), tuple(decode(args)), {k: decode(v) for k, v in kwargs}).result)
+        graph.output = values[self.layout["output"]]
+        return Plan(graph, torch.is_grad_enabled())
 
     @classmethod
     def trace(cls, module: nn.Module, example: Tensor) -> "Program":

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,8 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from rdfml_ext._support import torch_internals
 from rdfml_ext._support.errors import InputError, check_choice, first_line
 
 _CHOICES = ("auto", "native", "reference")
@@ -77,8 +78,12 @@ def _fall_back(reason: str) -> str:
 absent_because: dict[str, str | None] = {}
 extension, absent_because["cpu"] = _load()
 _chosen = os.environ.get("RDFML_BACKEND") or "auto"
+# The choice of each `use_backend` block that is open. Threads may close theirs in any order.
+_choices: dict[object, str] = {None: _chosen}
+_choosing = threading.Lock()
 
 
+@torch_internals.constant_under_compile
 def why_absent(device: str) -> str | None:
     """Why a device, such as "cuda:1", has no kernels; or None if it has."""
     kind = device.partition(":")[0]
@@ -87,10 +92,6 @@ def why_absent(device: str) -> str | None:
     if device not in absent_because:
         absent_because[device] = _load_for_card(torch.device(device))
     return absent_because[device]
-
-
-# As `torch.compiler.assume_constant_result` does, which would import the compiler.
-why_absent._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_native(device: str) -> bool:
@@ -118,12 +119,16 @@ def use_backend(name: Literal["auto", "native", "reference"]) -> Iterator[None]:
     """
     global _chosen
     check_choice("backend", name, _CHOICES)
-    previous, _chosen = _chosen, name
+    block = object()
+    with _choosing:
+        _chosen = _choices[block] = name
     try:
         _is_native("cpu")
         yield
     finally:
-        _chosen = previous
+        with _choosing:
+            del _choices[block]
+            _chosen = next(reversed(_choices.values()))
 
 
 def _is_eager() -> bool:
@@ -131,7 +136,7 @@ def _is_eager() -> bool:
 
     So do exporters, whose files must run where this library is not installed.
     """
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch_internals.transforms_are_active() or torch_internals.forward_ad_is_active():
         return False
     return not (torch.compiler.is_exporting() or torch.jit.is_tracing())
 

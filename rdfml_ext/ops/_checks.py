@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, check_choice
+from rdfml_ext._support.torch_internals import assert_without_waiting, is_mapped
 from rdfml_ext.ops._range_warning import warn_if_outside_unit_range
 
 METRICS = ("sqeuclidean", "euclidean", "cosine", "dot")
@@ -14,6 +15,7 @@ Setting = float | Tensor
 Bounds = tuple[Setting, Setting] | None
 # The default `bounds`. A caller who writes (0, 1) out gives another object, and gets no warning.
 UNIT_BOUNDS = (0.0, 1.0)
+_NUMBERS = (float, int)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -96,10 +98,8 @@ def check_label_values(labels: Tensor, n_way: int, mask: Tensor | None) -> None:
     missing = missing if mask is None else torch.zeros_like(missing)
     if torch.compiler.is_compiling():
         message = "labels must lie in 0..n_way-1, and cover every class"
-        torch._assert_async(~(outside.any() | missing.any()), message)
-    elif labels.is_meta or (
-        torch._C._are_functorch_transforms_active() and _is_mapped(labels, mask)
-    ):
+        assert_without_waiting(~(outside.any() | missing.any()), message)
+    elif labels.is_meta or is_mapped(labels, mask):
         return
     elif outside.any():
         raise InputError(f"labels holds {labels[outside][0]}, outside 0..{n_way - 1} (n_way - 1)")
@@ -108,21 +108,15 @@ def check_label_values(labels: Tensor, n_way: int, mask: Tensor | None) -> None:
         raise InputError(f"labels has no support for class {label} in task {task}")
 
 
-def _is_mapped(*tensors: Tensor | None) -> bool:
-    """Whether `vmap` hides the values of any, at whatever depth of transforms."""
-    functorch = torch._C._functorch
-    for tensor in tensors:
-        while tensor is not None and functorch.is_functorch_wrapped_tensor(tensor):
-            if functorch.is_batchedtensor(tensor):
-                return True
-            tensor = functorch.get_unwrapped(tensor)
-    return False
-
-
 def are_numbers(settings: tuple[Setting, Setting, Setting, Setting]) -> bool:
     """The usual case, told quickly: a small step takes only microseconds."""
     step_size, eps, low, high = settings
-    return {type(step_size), type(eps), type(low), type(high)} <= {float, int}
+    return (  # Torch 2.11 cannot compile a comparison of sets.
+        isinstance(step_size, _NUMBERS)
+        and isinstance(eps, _NUMBERS)
+        and isinstance(low, _NUMBERS)
+        and isinstance(high, _NUMBERS)
+    )
 
 
 def _check_setting(name: str, value: Setting, adv: Tensor) -> Setting:
@@ -158,7 +152,7 @@ def check_setting_values(step_size: Setting, eps: Setting, low: Setting, high: S
         return (
             not truth.is_cpu
             or torch.compiler.is_compiling()
-            or _is_mapped(truth)
+            or is_mapped(truth)
             or bool(truth.all())
         )
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rdfml_ext._support import torch_internals
 from rdfml_ext.ops._backend import absent_because
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,7 +26,14 @@ def register_fake(name: str) -> Callable[[F], F]:
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def needs_plain_backward(grad: Tensor) -> bool:
+    """Whether a backward pass is vectorised or watched, which only PyTorch's own ops allow."""
+    if torch.compiler.is_compiling() or torch_internals.is_on_custom_device(grad):
+        return False
+    return torch_internals.is_batched_gradient(grad) or torch_internals.modes_are_active()
 
 
 def channels_last_empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from rdfml_ext._support.torch_internals import transforms_are_active
+
 _SLACK = 0.01  # Rounding, and resizing that overshoots, stay within this.
 _SAMPLES = 4
 
@@ -25,7 +27,7 @@ class _RangeWatch:
         if self._last() is clean:
             return
         self._last = weakref.ref(clean)
-        if clean.numel() == 0 or clean.is_meta or torch._C._are_functorch_transforms_active():
+        if clean.numel() == 0 or clean.is_meta or transforms_are_active():
             return
         if not clean.is_cpu:
             capturing = clean.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -29,6 +29,12 @@ def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, var
 
 
+def stacked_moments(x: Tensor) -> Tensor:
+    """`channel_moments` as a (2, C) tensor, in float64 so that a large mean keeps its digits."""
+    _checks.check_moments(x)
+    return _Moments.apply(x) if runs_natively(x) else reference.stacked_moments(x)
+
+
 def bn_stat_loss(
     x: Tensor, running_mean: Tensor, running_var: Tensor, distance: str = "l2"
 ) -> Tensor:
@@ -100,10 +106,12 @@ def _moments_shapes(x: Tensor) -> Tensor:
 
 
 @register_fake("bn_stat_loss")
-def _loss_shapes(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _loss_shapes(
+    x: Tensor, running_mean: Tensor, running_var: Tensor, squared: bool = False
+) -> tuple[Tensor, ...]:
     return x.new_empty((), dtype=acc_dtype(x)), _moments_shapes(x), _moments_shapes(x)
 
 
 @register_fake("moments_backward")
-def _backward_shapes(x: Tensor, *_: Any) -> Tensor:
+def _backward_shapes(x: Tensor, stats: Tensor, grad_stats: Tensor, factor: Tensor | None) -> Tensor:
     return dense_empty(x)

@@ -4,178 +4,219 @@ The batch size never has a say in the choice, so an image's result does not depe
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv2d_input, conv2d_weight
 
-from rdfml_ext.ops import reference
+from rdfml_ext._support.torch_internals import cpu_has_amx, wanted_gradients
+from rdfml_ext.ops import conv_kernels, reference
 from rdfml_ext.ops._backend import instruction_set, runs_natively
-from rdfml_ext.ops._native import channels_last_empty, kernels, needs_grad, register_fake
-from rdfml_ext.ops.thin_conv import THIN, thin_conv
-from rdfml_ext.ops.winograd import winograd_conv
+from rdfml_ext.ops._native import needs_grad, needs_plain_backward
+from rdfml_ext.ops.conv_kernels import SAME, THIN_CHANNELS, TORCH, Geometry, Kernel, Shape
 
-Pair = tuple[int, int]
-DIRECT, DEPTHWISE, STEM_GRADIENT, WIDE_WINOGRAD = range(4)  # as in csrc/binding/conv.cpp
-_HAS_AMX = torch.cpu._is_amx_tile_supported()  # Its bfloat16 tiles outrun any vector kernel.
-_FEW_CHANNELS = 4
-_ALGORITHMS = {
-    "direct": DIRECT,
-    "depthwise": DEPTHWISE,
-    "stem": STEM_GRADIENT,
-    "wide Winograd": WIDE_WINOGRAD,
-}
-
-
-class Geometry(NamedTuple):
-    stride: Pair = (1, 1)
-    padding: Pair = (0, 0)
-    dilation: Pair = (1, 1)
-    groups: int = 1
-
-    def sides(self, shape: Sequence[int], kernel: Sequence[int]) -> Pair:
-        """The result's height and width, from the input's and the weight's shapes. No dilation."""
-        (down, across), (top, left) = self.stride, self.padding
-        height, width = shape[2] + 2 * top - kernel[2], shape[3] + 2 * left - kernel[3]
-        return height // down + 1, width // across + 1
-
-
-SAME = Geometry(padding=(1, 1))
+_HAS_AMX = cpu_has_amx()  # Its bfloat16 tiles outrun any vector kernel.
+_STEM_CHANNELS = 4
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     """`F.conv2d` for (N, C, H, W) input, with autocast."""
-    route = choose_route(x, weight, bias, geometry)
-    if route == "torch":
+    kernel = choose_kernel(x, weight, bias, geometry)
+    if kernel is None:
         return F.conv2d(x, weight, bias, *geometry)
-    if route in _ALGORITHMS:
-        return general_conv(x, weight, bias, geometry, _ALGORITHMS[route])
-    dtype = _compute_dtype(x)
-    if route == "Winograd":
-        return winograd_conv(x.to(dtype), weight, bias, False)
-    return thin_conv(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    return convolve(kernel, x, weight, bias, geometry)
 
 
 def upsample_conv(x: Tensor, weight: Tensor) -> Tensor:
     """Nearest upsampling by two, and then a 3x3 convolution with padding 1."""
-    if choose_route(x, weight, None, SAME).endswith("Winograd") and _is_narrow(weight.shape, 128):
-        return winograd_conv(x.to(_compute_dtype(x)), weight, None, True)
+    tiled = conv_kernels.WINOGRAD, conv_kernels.WIDE_WINOGRAD
+    if choose_kernel(x, weight, None, SAME) in tiled and _is_narrow(weight.shape, 128):
+        return convolve(conv_kernels.UPSAMPLING_WINOGRAD, x, weight, None, SAME)
     return reference.conv3x3(x, weight, None, upsample=True)
 
 
-def choose_route(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> str:
-    """The name of the kernel that `conv2d` uses. Mistakes go to torch, which names them."""
-    if not (x.is_cpu and weight.is_cpu and runs_natively(x)):
-        return "torch"
+def choose_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> Kernel | None:
+    """None leaves the call to `F.conv2d`. So do mistakes, which that names."""
+    if not (x.is_cpu and weight.is_cpu and runs_natively(x)) or len(x) == 0:
+        return None
     if bias is not None and (bias.shape != weight.shape[:1] or bias.dtype != weight.dtype):
-        return "torch"
-    dtype, shape = _compute_dtype(x), x.shape
-    if shape[0] == 0 or (weight.dtype != x.dtype and not torch.is_autocast_enabled("cpu")):
-        return "torch"
+        return None
+    dtype = _compute_type(x)
+    if _compute_type(weight) != dtype:
+        return None
     vectorised = instruction_set() != "baseline"
-    return _route(shape[1:], weight.shape, geometry, dtype, x.requires_grad, vectorised)
+    return _kernel_for(x.shape[1:], weight.shape, geometry, dtype, x.requires_grad, vectorised)
 
 
 @functools.lru_cache(4096)
-def _route(
+def _kernel_for(
     image: torch.Size,
-    kernel: torch.Size,
+    weight: torch.Size,
     geometry: Geometry,
     dtype: torch.dtype,
     for_gradient: bool,
     vectorised: bool,
-) -> str:
-    (outputs, inputs, *taps), (stride, padding, dilation, groups) = kernel, geometry
-    if dilation != (1, 1) or stride[0] != stride[1] or min(*image, *kernel, *stride) < 1:
-        return "torch"
-    if (
-        min(padding) < 0
-        or image[0] != inputs * groups
-        or min(geometry.sides((1, *image), kernel)) < 1
-    ):
-        return "torch"
+) -> Kernel | None:
+    out_channels, in_channels, *taps = weight
+    stride, padding, dilation, groups = geometry
+    if min(*image, *weight, *stride, *dilation) < 1 or min(padding) < 0:
+        return None
+    if image[0] != in_channels * groups or min(geometry.sides((1, *image), weight)) < 1:
+        return None
+    # Where PyTorch computes the weight's gradient of such a layer itself, it may crash.
+    otherwise = TORCH if geometry.skips_pixels(weight) else None
+    if dilation != (1, 1) or stride[0] != stride[1]:
+        return otherwise
     same = geometry == SAME and taps == [3, 3]
-    if same and (outputs <= THIN or (inputs <= THIN and for_gradient)):
-        return "thin"
+    if same and (out_channels <= THIN_CHANNELS or (in_channels <= THIN_CHANNELS and for_gradient)):
+        return conv_kernels.THIN
     tiles = same and vectorised and min(image[1:]) >= 4
-    if tiles and dtype == torch.bfloat16 and not _HAS_AMX and _is_narrow(kernel, 128):
-        return "Winograd"
+    if tiles and dtype == torch.bfloat16 and not _HAS_AMX and _is_narrow(weight, 128):
+        return conv_kernels.WINOGRAD
     if dtype != torch.float32 or not vectorised:
-        return "torch"
+        return otherwise
     if groups > 1:
-        return "depthwise" if groups == outputs and inputs == 1 else "torch"
-    if inputs <= _FEW_CHANNELS:
-        return "stem" if for_gradient else "torch"
-    if tiles and inputs % 16 == outputs % 16 == 0 and min(inputs, outputs) >= 32:
-        return "Winograd" if _is_narrow(kernel, 64) else "wide Winograd"
-    return "direct"
+        return conv_kernels.DEPTHWISE if groups == out_channels and in_channels == 1 else otherwise
+    if in_channels <= _STEM_CHANNELS:
+        return conv_kernels.STEM if for_gradient else otherwise
+    if tiles and in_channels % 16 == out_channels % 16 == 0 and min(weight[:2]) >= 32:
+        return conv_kernels.WINOGRAD if _is_narrow(weight, 64) else conv_kernels.WIDE_WINOGRAD
+    return conv_kernels.DIRECT
 
 
-def _is_narrow(kernel: torch.Size, most_channels: int) -> bool:
+def _is_narrow(weight: torch.Size, most_channels: int) -> bool:
     """Whether it suits the Winograd kernel that transforms all of its filters at once."""
-    return all(channels % 32 == 0 and channels <= most_channels for channels in kernel[:2])
+    return all(channels % 32 == 0 and channels <= most_channels for channels in weight[:2])
 
 
-def _compute_dtype(x: Tensor) -> torch.dtype:
+def _compute_type(x: Tensor) -> torch.dtype:
     autocast = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
     return torch.get_autocast_dtype("cpu") if autocast else x.dtype
 
 
-def general_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, algorithm: int
+def _packed(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def convolve(
+    kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> Tensor:
-    """`F.conv2d` in float32 on the CPU. With frozen weights, it keeps nothing of `x`."""
+    """Run a kernel under autocast and autograd. With frozen weights, nothing of `x` is kept."""
+    dtype = _compute_type(x)
+    weight_type = kernel.weight_type(dtype)
+    if x.dtype != dtype or weight.dtype != weight_type:
+        x = x.to(dtype)
+        weight = weight.to(weight_type)
+        bias = None if bias is None else bias.to(weight_type)
     if needs_grad(x, weight, bias):
-        return _Conv.apply(x, weight, bias, geometry, algorithm)
-    return _forward(x, weight, bias, geometry, algorithm)
+        return _Conv.apply(_packed(x), weight, bias, kernel, geometry)
+    return kernel.forward(_packed(x), weight, bias, geometry)
 
 
-def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, algorithm: int
-) -> Tensor:
-    if algorithm == STEM_GRADIENT:
-        return F.conv2d(x, weight, bias, *geometry)
-    sizes = geometry.stride[0], *geometry.padding, *geometry.sides(x.shape, weight.shape)
-    return kernels.conv.default(x, weight, bias, *sizes, False, algorithm)
+# A convolution is linear in its input and in its weight, so its gradients are too, and the
+# derivatives of each of the three are the other two. Every order thus runs on the same kernel.
+
+
+class _Passes:
+    """The three passes of a backward call's kernel, differentiable if grad mode is on."""
+
+    def __init__(self, ctx: Any, grad: Tensor) -> None:
+        self.geometry: Geometry = ctx.geometry
+        self.plain = needs_plain_backward(grad)
+        self.kernel: Kernel = ctx.kernel.in_plain_torch() if self.plain else ctx.kernel
+        self.recorded = torch.is_grad_enabled() and not (self.plain and self.kernel is TORCH)
+
+    def images(self, images: Tensor) -> Tensor:
+        return images if self.plain else _packed(images)
+
+    def _weight(self, weight: Tensor, images: Tensor) -> Tensor:
+        return weight.to(self.kernel.weight_type(images.dtype))
+
+    def forward(self, x: Tensor, weight: Tensor) -> Tensor:
+        inputs = self.images(x), self._weight(weight, x), None
+        if self.recorded:
+            return _Conv.apply(*inputs, self.kernel, self.geometry)
+        return self.kernel.forward(*inputs, self.geometry)
+
+    def input_gradient(self, grad: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+        inputs = self.images(grad), self._weight(weight, grad), shape
+        if self.recorded:
+            return _InputGradient.apply(*inputs, self.kernel, self.geometry)
+        return self.kernel.input_gradient(*inputs, self.geometry)
+
+    def weight_gradient(self, x: Tensor, grad: Tensor, shape: Shape) -> Tensor:
+        inputs = self.images(x), self.images(grad), shape
+        if self.recorded:
+            return _WeightGradient.apply(*inputs, self.kernel, self.geometry)
+        return self.kernel.weight_gradient(*inputs, self.geometry)
 
 
 class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, algorithm: int
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: Kernel, geometry: Geometry
     ) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.shape, ctx.geometry, ctx.algorithm = x.shape, geometry, algorithm
-        return _forward(x, weight, bias, geometry, algorithm)
+        ctx.shape = x.shape
+        ctx.kernel, ctx.geometry = kernel, geometry
+        return kernel.forward(x, weight, bias, geometry)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), geometry = ctx.saved_tensors, ctx.geometry
-        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
-        grad, raw = grad.contiguous(memory_format=torch.channels_last), not torch.is_grad_enabled()
-        grad_x = grad_weight = None
-        if for_x and raw:
-            sizes = geometry.stride[0], *geometry.padding, *ctx.shape[2:]
-            grad_x = kernels.conv.default(grad, weight, None, *sizes, True, ctx.algorithm)
-        elif for_x:
-            grad_x = conv2d_input(ctx.shape, weight, grad, *geometry)
-        if for_weight and raw and ctx.algorithm == WIDE_WINOGRAD:
-            grad_weight = kernels.wide_winograd_weight_grad.default(x, grad)
-        elif for_weight:
-            grad_weight = conv2d_weight(x, weight.shape, grad, *geometry)
-        return grad_x, grad_weight, grad.sum((0, 2, 3)) if for_bias else None, None, None
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias, *_ = wanted_gradients(ctx)
+        passes = _Passes(ctx, grad)
+        grad = passes.images(grad)
+        return (
+            passes.input_gradient(grad, weight, ctx.shape) if for_x else None,
+            passes.weight_gradient(x, grad, weight.shape) if for_weight else None,
+            grad.sum((0, 2, 3)) if for_bias else None,
+            None,
+            None,
+        )
 
 
-@register_fake("conv")
-def _shapes(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
-    height, width, transposed, algorithm = settings[-4:]
-    channels = x.shape[1] if algorithm == DEPTHWISE else weight.shape[int(transposed)]
-    return channels_last_empty(x, x.shape[0], channels, height, width)
+class _InputGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, grad: Tensor, weight: Tensor, shape: Shape, kernel: Kernel, geometry: Geometry
+    ) -> Tensor:
+        ctx.save_for_backward(grad, weight)
+        ctx.kernel, ctx.geometry = kernel, geometry
+        return kernel.input_gradient(grad, weight, shape, geometry)
+
+    @staticmethod
+    def backward(ctx: Any, like_x: Tensor) -> tuple[Tensor | None, ...]:
+        grad, weight = ctx.saved_tensors
+        for_grad, for_weight, *_ = wanted_gradients(ctx)
+        passes = _Passes(ctx, like_x)
+        return (
+            passes.forward(like_x, weight) if for_grad else None,
+            passes.weight_gradient(like_x, grad, weight.shape) if for_weight else None,
+            *[None] * 3,
+        )
 
 
-@register_fake("wide_winograd_weight_grad")
-def _weight_grad_shapes(x: Tensor, grad_y: Tensor) -> Tensor:
-    return channels_last_empty(x, grad_y.shape[1], x.shape[1], 3, 3)
+class _WeightGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, grad: Tensor, shape: Shape, kernel: Kernel, geometry: Geometry
+    ) -> Tensor:
+        ctx.save_for_backward(x, grad)
+        ctx.kernel, ctx.geometry = kernel, geometry
+        # Some kernels give a view, which autograd would not let a caller write to.
+        return kernel.weight_gradient(x, grad, shape, geometry).detach()
+
+    @staticmethod
+    def backward(ctx: Any, like_weight: Tensor) -> tuple[Tensor | None, ...]:
+        x, grad = ctx.saved_tensors
+        for_x, for_grad, *_ = wanted_gradients(ctx)
+        passes = _Passes(ctx, like_weight)
+        return (
+            passes.input_gradient(grad, like_weight, x.shape) if for_x else None,
+            passes.forward(x, like_weight) if for_grad else None,
+            *[None] * 3,
+        )

@@ -1,10 +1,13 @@
 """BatchNorm, a residual addition, an activation and pooling, in one pass each way."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from rdfml_ext._support.torch_internals import wanted_gradients
 from rdfml_ext.ops import reference
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import acc_dtype
@@ -12,13 +15,15 @@ from rdfml_ext.ops._native import (
     channels_last_empty,
     kernels,
     needs_grad,
-    reference_gradients,
+    needs_plain_backward,
     register_fake,
 )
 from rdfml_ext.ops.reference import BatchNorm, Tail
 
 _WINNER_BITS, _BELOW_ZERO, _ABOVE_CAP = 15, 16, 32  # as in csrc/common/norm_act.h
 _PLAIN = Tail()
+
+aten = torch.ops.aten
 
 
 def norm_act(
@@ -78,72 +83,148 @@ class _NormAct(torch.autograd.Function):
             weight,
             bias,
         )
-        ctx.shape, ctx.training, ctx.eps, ctx.tail = x.shape, norm.training, norm.eps, tail
+        ctx.shape = x.shape
+        ctx.training = norm.training
+        ctx.eps = norm.eps
+        ctx.tail = tail
         ctx.set_materialize_grads(False)
         return y, stats
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor | None, grad_stats: Tensor | None) -> tuple[Any, ...]:
-        x, codes, table, stats, *_ = ctx.saved_tensors
-        wanted, tail = ctx.needs_input_grad[:4], ctx.tail
-        if stats is None:
+        # Checkpointing lets the saved tensors be read only once.
+        saved = _Saved(*ctx.saved_tensors)
+        if saved.stats is None:
             grad_stats = None
-        if grad_y is None and grad_stats is None:
+        incoming = [grad for grad in (grad_y, grad_stats) if grad is not None]
+        if not incoming:
             return (None,) * 7
         if grad_y is None:
-            grad_y = x.new_zeros(tail.shape(x.shape))
-        if torch.is_grad_enabled():
-            grads = _differentiable_backward(ctx, grad_y, grad_stats)
-        else:
-            changed = wanted[1] and tail != _PLAIN
-            grad_x, grad_residual, grad_affine = kernels.norm_act_backward.default(
-                grad_y, codes, table, x, stats, grad_stats, *ctx.shape[2:], ctx.training, *tail,
-                wanted[0], changed, any(wanted[2:]),
-            )  # fmt: skip
-            affine = grad_affine.unbind() if any(wanted[2:]) else (None, None)
-            grads = grad_x, grad_residual if changed else grad_y, *affine
-        return *[g if wanted[i] else None for i, g in enumerate(grads)], None, None, None
+            grad_y = saved.x.new_zeros(ctx.tail.shape(ctx.shape))
+        wanted = wanted_gradients(ctx)[:4]
+        # Autograd cannot see into a kernel, so a derivative of this pass needs torch's own ops.
+        plain = torch.is_grad_enabled() or any(map(needs_plain_backward, incoming))
+        backward = _backward_in_torch if plain else _backward_in_kernel
+        grads = backward(ctx, saved, grad_y, grad_stats, wanted)
+        return *[grad if wanted[i] else None for i, grad in enumerate(grads)], None, None, None
 
 
-def _differentiable_backward(ctx: Any, grad_y: Tensor, grad_stats: Tensor | None) -> Any:
-    x, codes, table, _, weight, bias = ctx.saved_tensors
-    mean, scale, shift, inverse_std = table
-    recomputed = ctx.tail if ctx.tail.needs_input else _PLAIN
-    if codes is None and ctx.tail != recomputed:
-        same = BatchNorm(scale, shift, mean, torch.ones_like(mean), eps=0.0)
-        codes = kernels.norm_act.default(x.detach(), None, *same, *ctx.tail, True, False)[1]
-    grad = grad_y if codes is None else _through_tail(grad_y, codes, ctx.tail, ctx.shape)
+class _Saved(NamedTuple):
+    """What the forward pass kept. All but the table may be None."""
+
+    x: Any
+    codes: Any  # A byte for each output: its window's winner, and the activation's branch.
+    table: Tensor  # The rows are each channel's mean, scale, shift and inverse deviation.
+    stats: Any
+    weight: Any
+    bias: Any
+
+
+def _backward_in_kernel(
+    ctx: Any, saved: _Saved, grad_y: Tensor, grad_stats: Tensor | None, wanted: list[bool]
+) -> tuple[Tensor | None, ...]:
+    for_residual = wanted[1] and ctx.tail != _PLAIN  # Otherwise its gradient is `grad_y` itself.
+    for_affine = wanted[2] or wanted[3]
+    grad_x, grad_residual, grad_affine = kernels.norm_act_backward.default(
+        grad_y, saved.codes, saved.table, saved.x, saved.stats, grad_stats, *ctx.shape[2:],
+        ctx.training, *ctx.tail, wanted[0], for_residual, for_affine,
+    )  # fmt: skip
+    # On the CPU copies cost nothing, and the two gradients then share no memory.
+    rows = torch.unbind_copy if grad_y.is_cpu else torch.unbind
+    affine = rows(grad_affine) if for_affine else (None, None)
+    return grad_x, grad_residual if for_residual else grad_y, *affine
+
+
+def _backward_in_torch(
+    ctx: Any, saved: _Saved, grad_y: Tensor, grad_stats: Tensor | None, wanted: list[bool]
+) -> tuple[Tensor | None, ...]:
+    x = saved.x
+    mean, scale, _, inverse_std = saved.table
+    undo_tail = _through_smooth_tail if ctx.tail.needs_input else _through_coded_tail
+    grad = undo_tail(ctx, saved, grad_y)
     if x is None:
         return (grad * scale[:, None, None]).to(grad.dtype), grad, None, None
-
-    def normalise(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        norm = BatchNorm(weight, bias, training=True, eps=ctx.eps)
-        if not ctx.training:
-            norm = BatchNorm(weight, bias, mean, inverse_std**-2, eps=0.0)
-        return reference.norm_act(x, norm, tail=recomputed, with_stats=True)
-
-    inputs = x, torch.ones_like(mean) if weight is None else weight, shift if bias is None else bias
-    grad_stats = table[:2].double() * 0 if grad_stats is None else grad_stats
-    grad_x, *affine = reference_gradients(normalise, inputs, (grad, grad_stats))
+    running = (None, None) if ctx.training else (mean, inverse_std**-2)
+    eps = ctx.eps if ctx.training else 0.0  # The variance above already holds it.
+    weight = torch.ones_like(mean) if saved.weight is None else saved.weight
+    grad_x, *affine = aten.native_batch_norm_backward(
+        grad, x, weight, *running, mean, inverse_std, ctx.training, eps, [True] * 3
+    )
+    if grad_stats is not None:
+        by_mean, by_var = grad_stats.to(mean.dtype).unsqueeze(-1).unsqueeze(-1).unbind()
+        centred = x - x.mean((0, 2, 3), keepdim=True, dtype=mean.dtype)
+        count = x.numel() // x.shape[1]
+        grad_x = grad_x + ((by_mean + 2 * by_var * centred) / count).to(x.dtype)
     return grad_x, grad, *affine
 
 
-def _through_tail(grad: Tensor, codes: Tensor, tail: Tail, shape: torch.Size) -> Tensor:
-    grad = torch.where(codes >= _BELOW_ZERO, grad * tail.slope, grad) * (codes < _ABOVE_CAP)
-    if tail.window == 1:
+def _through_coded_tail(ctx: Any, saved: _Saved, grad: Tensor) -> Tensor:
+    """The gradient before a piecewise linear activation and a maximum."""
+    tail: Tail = ctx.tail
+    if tail == _PLAIN:
         return grad
-    winners = codes.long() & _WINNER_BITS
-    rows, columns = (2 * torch.arange(n, device=grad.device) - tail.padding for n in grad.shape[2:])
-    at = (rows[:, None] + winners // tail.window) * shape[3] + columns + winners % tail.window
-    return (
-        grad.new_zeros(shape).flatten(2).scatter_add(2, at.flatten(2), grad.flatten(2)).view(shape)
+    codes = saved.codes
+    if codes is None:
+        mean, scale, shift, _ = saved.table
+        same = BatchNorm(scale, shift, mean, torch.ones_like(mean), eps=0.0)
+        codes = kernels.norm_act.default(saved.x.detach(), None, *same, *tail, True, False)[1]
+    passed = torch.where(codes < _BELOW_ZERO, grad, grad * tail.slope if tail.slope else 0.0)
+    if tail.slope and tail.cap != math.inf:
+        passed = torch.where(codes < _ABOVE_CAP, passed, 0.0)
+    if tail.window == 1:
+        return passed
+    # A winner's place in the map is that of its window's corner, plus its place in the window.
+    width = ctx.shape[3]
+    rows, columns = (2 * torch.arange(n, device=codes.device) for n in codes.shape[2:])
+    corners = (rows[:, None] - tail.padding) * width + columns - tail.padding
+    winners = codes & _WINNER_BITS
+    indices = torch.add(corners + winners % tail.window, winners // tail.window, alpha=width)
+    unread = channels_last_empty(codes, *ctx.shape, dtype=grad.dtype)
+    window, padding = [tail.window] * 2, [tail.padding] * 2
+    return aten.max_pool2d_with_indices_backward(
+        passed, unread, window, [2, 2], padding, [1, 1], False, indices
     )
 
 
+def _through_smooth_tail(ctx: Any, saved: _Saved, grad: Tensor) -> Tensor:
+    """The gradient before SiLU or an average, whose input is computed again."""
+    tail: Tail = ctx.tail
+    if tail.average:
+        grad = aten.avg_pool2d_backward(grad, saved.x, [2, 2], [2, 2], [0, 0], False, True, None)
+    if not tail.activates:
+        return grad
+    mean, _, _, inverse_std = saved.table
+    norm = BatchNorm(saved.weight, saved.bias, training=True, eps=ctx.eps)
+    if not ctx.training:
+        norm = BatchNorm(saved.weight, saved.bias, mean, inverse_std**-2, eps=0.0)
+    z = torch.batch_norm(saved.x, *norm, cudnn_enabled=False)
+    if tail.smooth:
+        gate = F.sigmoid(z)
+        return grad * gate * (1 + z * (1 - gate))
+    return torch.where(z < tail.cap, torch.where(z > 0, grad, grad * tail.slope), 0.0)
+
+
 @register_fake("norm_act")
-def _forward_shapes(x: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    training, (*tail, with_codes, with_stats) = settings[5], settings[8:]
-    shape = Tail(*tail).shape(x.shape)
+def _forward_shapes(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    slope: float,
+    cap: float,
+    window: int,
+    padding: int,
+    smooth: bool,
+    average: bool,
+    with_codes: bool,
+    with_stats: bool,
+) -> tuple[Tensor, ...]:
+    shape = Tail(window=window, padding=padding).shape(x.shape)
     return (
         channels_last_empty(x, *shape),
         channels_last_empty(x, *(shape if with_codes else [0] * 4), dtype=torch.uint8),
@@ -153,10 +234,29 @@ def _forward_shapes(x: Tensor, *settings: Any) -> tuple[Tensor, ...]:
 
 
 @register_fake("norm_act_backward")
-def _backward_shapes(grad_y: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    (height, width, training), (*images, for_affine) = settings[5:8], settings[-3:]
+def _backward_shapes(
+    grad_y: Tensor,
+    codes: Tensor | None,
+    table: Tensor,
+    x: Tensor | None,
+    stats: Tensor | None,
+    grad_stats: Tensor | None,
+    height: int,
+    width: int,
+    training: bool,
+    slope: float,
+    cap: float,
+    window: int,
+    padding: int,
+    smooth: bool,
+    average: bool,
+    for_x: bool,
+    for_residual: bool,
+    for_affine: bool,
+) -> tuple[Tensor, ...]:
     shape = *grad_y.shape[:2], height, width
     return (
-        *(channels_last_empty(grad_y, *(shape if wanted else [0] * 4)) for wanted in images),
+        channels_last_empty(grad_y, *(shape if for_x else [0] * 4)),
+        channels_last_empty(grad_y, *(shape if for_residual else [0] * 4)),
         grad_y.new_empty((2, shape[1] if training or for_affine else 0), dtype=acc_dtype(grad_y)),
     )

@@ -116,10 +116,23 @@ class _Step(torch.autograd.Function):
 
 
 @register_fake("pgd_step")
-def _step_shapes(adv: Tensor, *_: Any) -> Tensor:
+def _step_shapes(
+    adv: Tensor,
+    clean: Tensor,
+    grad: Tensor,
+    step_size: float,
+    eps: float,
+    l2: bool,
+    low: float,
+    high: float,
+    step_sizes: Tensor | None = None,
+    radii: Tensor | None = None,
+    lows: Tensor | None = None,
+    highs: Tensor | None = None,
+) -> Tensor:
     return dense_empty(adv)
 
 
 @register_fake("pgd_step_into")
-def _step_into_shapes(*_: Any) -> None:
+def _step_into_shapes(out: Tensor, *as_for_pgd_step: Any) -> None:
     return None

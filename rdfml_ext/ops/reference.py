@@ -49,6 +49,12 @@ def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return rough + correction, var
 
 
+def stacked_moments(x: Tensor) -> Tensor:
+    rough, correction, var = _split_moments(x)
+    wide = var.dtype if x.is_mps else torch.float64  # Apple's GPUs have no float64.
+    return torch.stack([rough.to(wide) + correction, var.to(wide)])
+
+
 def bn_stat_loss(
     x: Tensor, running_mean: Tensor, running_var: Tensor, distance: str = "l2"
 ) -> Tensor:

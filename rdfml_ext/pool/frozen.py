@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError, check_choice, first_line
 from rdfml_ext.nn.bn_stat_loss import has_bn_stats
-from rdfml_ext.nn.fusion import fusing
+from rdfml_ext.nn.fusion import call_fused
 from rdfml_ext.nn.outputs import first_tensor, tensors_in
 from rdfml_ext.nn.preprocess import Preprocess
 from rdfml_ext.pool.guard import Guard
@@ -51,7 +50,7 @@ class FrozenTeacher(nn.Module):
         self.model, self.name = model.cpu().float().eval(), name
         for parameter in model.parameters():
             parameter.detach_()  # A TorchScript copy's are not leaves, so have no flag to clear.
-        self.preprocess, self._fuses = preprocess, False
+        self.preprocess = preprocess
         self.guard: Guard | None = None
         first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
         preprocess.channels = 1 if first is not None and first.in_channels == 1 else 3
@@ -73,7 +72,7 @@ class FrozenTeacher(nn.Module):
             self.named_features = features is not None
             if features is not None:
                 self.tap = features, "output"
-            self._speed_up(probe, output)
+            self._pack_weights(probe, output)
         self.has_bn = any(map(has_bn_stats, self.model.modules()))
         self.eval()
 
@@ -123,11 +122,10 @@ class FrozenTeacher(nn.Module):
         if normalised.shape[-1] != self.preprocess.size:  # Hugging Face's must be told to resample.
             known = inspect.signature(self.model.forward).parameters
             options = dict.fromkeys({"interpolate_pos_encoding"} & known.keys(), True)
-        with fusing(self.model) if self._fuses else nullcontext():
-            if self.guard is None:
-                return self.model(normalised, **options)
-            with self.guard.limiting(self.model):
-                return self.model(self.guard.filter(normalised), **options)
+        if self.guard is None:
+            return call_fused(self.model, normalised, **options)
+        with self.guard.limiting(self.model):
+            return call_fused(self.model, self.guard.filter(normalised), **options)
 
     def protect(self, images: Tensor, size: int) -> None:
         """From now on, run behind a `Guard` that is fitted to these natural images at `size`."""
@@ -138,8 +136,8 @@ class FrozenTeacher(nn.Module):
         output = self.tensor_of("", self.call_model(self.preprocess(images)))
         return output[:, None] if output.dim() == 1 else output
 
-    def _speed_up(self, probe: Tensor, output: Tensor) -> None:
-        """Use channels-last weights, and fuse. A model that relies on its layout is left alone."""
+    def _pack_weights(self, probe: Tensor, output: Tensor) -> None:
+        """Use channels-last weights. A model that relies on its layout is left alone."""
 
         def is_the_same() -> bool:
             slack = 1e-3 * max(1.0, float(output.abs().max()))
@@ -155,8 +153,6 @@ class FrozenTeacher(nn.Module):
         if not is_the_same():
             for weight, original in zip(weights, originals, strict=True):
                 weight.data = original
-        self._fuses = True
-        self._fuses = is_the_same()
 
 
 def _check_values(model: nn.Module) -> None:

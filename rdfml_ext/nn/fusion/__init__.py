@@ -1,11 +1,14 @@
-"""Running any model's own code on the fused kernels.
+"""Running any model on the fused kernels, such that no code can tell but by rounding and the clock.
 
-Nothing is traced or rewritten. While a model runs, a `TorchFunctionMode` sees each call that it
-makes. A BatchNorm is put off for as long as the calls that follow extend a pattern, and the whole
-pattern then runs as one kernel. Control flow, hooks, modes and weights are therefore the model's.
+A module's `forward` is run once on stand-ins (`sandbox`, `symbols`), through which it can change
+nothing, and which note all that it reads (`reads`). That gives a closed `graph` of tensor calls, or
+a reason why there is none. A `plan` then groups the calls into `steps` on our kernels, and keeps
+their channels-last layout from every tensor that other code could see (`layout`).
+
+A module without a graph runs as written, and each module that it calls gets its own try (`scope`).
 """
 
-from rdfml_ext.nn.fusion.mode import fusing, request_moments, settle
-from rdfml_ext.nn.fusion.module import Fused, fuse
+from rdfml_ext.nn.fusion.module import Fused, fuse, unfused
+from rdfml_ext.nn.fusion.scope import call_fused
 
-__all__ = ["Fused", "fuse", "fusing", "request_moments", "settle"]
+__all__ = ["Fused", "call_fused", "fuse", "unfused"]

@@ -1,75 +1,95 @@
 """`fuse`, and the module that it returns."""
 
-import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
 
-from torch import Tensor, nn
-from torch.utils._pytree import tree_any_only, tree_map_only
+import torch
+from torch import nn
 
 from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.torch_internals import MEMBER_TABLES
 from rdfml_ext.nn.fusion.explanation import Explanation
-from rdfml_ext.nn.fusion.mode import fusing, is_channels_last
+from rdfml_ext.nn.fusion.scope import run_fused
+
+T = TypeVar("T")
 
 
 def fuse(model: nn.Module) -> "Fused":
     """The same function of the same parameters, on fused kernels. `model` is not changed.
 
     Convolutions take the fastest kernel for their shape. A BatchNorm runs as one pass with the
-    residual addition, the ReLU, ReLU6 or LeakyReLU, and the max-pooling that follow it. All else
-    runs as it is, and `explain` says which was which.
-
-    Example:
-        fast = rx.nn.fuse(model)
-        logits = fast(images)
-        print(fast.explain(images))
+    residual addition, the activation and the pooling that follow it. All else runs as it is, and
+    `explain` says which was which. Only rounding and the clock tell the result from `model`.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"fuse takes an nn.Module, not {type(model).__name__}")
     return model if isinstance(model, Fused) else Fused(model)
 
 
+def unfused(model: T) -> T:
+    """The model behind a fused view, or else `model` itself."""
+    return model._model if isinstance(model, Fused) else model
+
+
+def _call(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():
+        return callee(*args, **kwargs)
+    return run_fused(callee, args, kwargs)
+
+
+class _Method:
+    """A method of the model, fused, under that method's own signature."""
+
+    def __init__(self, callee: Callable[..., Any], signed_like: Callable[..., Any]) -> None:
+        self._callee = callee
+        self.__wrapped__ = signed_like
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self._callee, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__func__", "__self__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
 class Fused(nn.Module):
-    """A view of a model. Its layers, their names, its weights and its mode are the model's own."""
+    """A view of a model. Its layers, their names, its weights and its mode are the model's own.
+
+    Example:
+        >>> layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()
+        >>> model, images = nn.Sequential(*layers).eval(), torch.rand(2, 3, 16, 16)
+        >>> fast = rx.nn.fuse(model)
+        >>> torch.allclose(fast(images), model(images), atol=1e-5)
+        True
+    """
 
     _model: Any
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        for shared in "training", "_modules", "_parameters", "_buffers":
+        for shared in "training", *MEMBER_TABLES:
             del vars(self)[shared]  # So that `__getattr__` finds the model's.
         vars(self)["_model"] = model
+        # Trainers choose a batch's columns by the names that `forward` takes.
+        vars(self)["forward"] = _Method(model, model.forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._model, *args, **kwargs)
+        return _call(self._model, args, kwargs)
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
-        """Call the model once, and say what was fused and what was left."""
+        """Call the model once, and say what was fused, what was left, and why."""
         explanation = Explanation(self._model)
-        with fusing(self._model) as mode:
-            if mode is not None:
-                mode.witness = explanation.note
-            self._model(*args, **kwargs)
+        run_fused(self._model, args, kwargs, explanation)
         return explanation
-
-    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with fusing(self._model) as mode:
-            output = function(*args, **kwargs)
-        if (
-            mode is None
-            or not mode.changed_layout
-            or not tree_any_only(Tensor, is_channels_last, output)
-        ):
-            return output
-        return tree_map_only(Tensor, lambda t: t.contiguous() if is_channels_last(t) else t, output)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_model" not in vars(self):
             raise AttributeError(name)
         found = getattr(self._model, name)
-        if inspect.ismethod(found) and name.startswith("forward"):  # Such as `forward_features`.
-            return functools.partial(self._run, found)
+        if inspect.ismethod(found) and found.__self__ is self._model:
+            return _Method(found, found)
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -78,11 +98,34 @@ class Fused(nn.Module):
         else:
             setattr(self._model, name, value)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._model[index]
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            del vars(self)[name]
+        else:
+            delattr(self._model, name)
 
     def __repr__(self) -> str:
         return f"Fused({self._model!r})"
+
+    # A container stays one.
+
+    def __bool__(self) -> bool:
+        return bool(self._model)
+
+    def __len__(self) -> int:
+        return len(self._model)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._model)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._model[index]
+
+    def __setitem__(self, index: Any, layer: nn.Module) -> None:
+        self._model[index] = layer
+
+    def __delitem__(self, index: Any) -> None:
+        del self._model[index]
 
     # A model may have its own version of each of these.
 

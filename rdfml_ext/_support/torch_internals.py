@@ -1,0 +1,185 @@
+"""Every private name of torch that the library uses, each looked up once.
+
+A release of torch may drop any of them. Each then gets a fallback that is slower but right, and its
+name goes into `missing`. Fusion cannot be shown to be safe without them, so it then stays off.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+missing: list[str] = []
+
+
+def _probe(module: str, name: str, fallback: Any) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        missing.append(f"{module}.{name}")
+        return fallback
+
+
+def _no(*_: Any) -> bool:
+    return False
+
+
+def _yes(*_: Any) -> bool:
+    return True
+
+
+# Layers
+
+BatchNormBase: Any = _probe(
+    "torch.nn.modules.batchnorm",
+    "_BatchNorm",
+    nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm,
+)
+# If a module has this attribute, calling the module calls that. Copies and pickles leave it out.
+CALL_OVERRIDE = "_compiled_call_impl"
+_probe("torch.nn", f"Module.{CALL_OVERRIDE}", None)
+# Runs a module's hooks and its `forward`, whatever `CALL_OVERRIDE` is.
+CALL_WITH_HOOKS = "_call_impl"
+_probe("torch.nn", f"Module.{CALL_WITH_HOOKS}", None)
+# Where `nn.Module.__getattr__` looks, in its order.
+MEMBER_TABLES = "_parameters", "_buffers", "_modules"
+_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_GLOBAL_HOOKS = [_probe("torch.nn.modules.module", f"_global{name}", {}) for name in _HOOK_TABLES]
+missing.extend(
+    f"torch.nn.Module.{name}"
+    for name in (
+        *MEMBER_TABLES,
+        *_HOOK_TABLES,
+        "_forward_pre_hooks_with_kwargs",
+        "_forward_hooks_with_kwargs",
+    )
+    if name not in vars(nn.Module())
+)
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+def has_forward_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_hooks)
+
+
+def has_backward_hooks(layer: nn.Module) -> bool:
+    return bool(layer._backward_pre_hooks or layer._backward_hooks)
+
+
+def forward_hooks(layer: nn.Module, before: bool) -> tuple[tuple[Any, bool], ...]:
+    """Each hook that runs before `forward`, or after it, and whether it takes the keywords."""
+    hooks = layer._forward_pre_hooks if before else layer._forward_hooks
+    keywords = layer._forward_pre_hooks_with_kwargs if before else layer._forward_hooks_with_kwargs
+    return tuple((hook, key in keywords) for key, hook in list(hooks.items()))
+
+
+def is_replica(layer: nn.Module) -> bool:
+    """Whether `DataParallel` made it."""
+    return "_is_replica" in vars(layer)
+
+
+def is_compiled_wrapper(layer: nn.Module) -> bool:
+    """Whether `torch.compile` returned it."""
+    return "dynamo_ctx" in vars(layer)
+
+
+# What watches or transforms the calls that are made
+
+transforms_are_active = _probe("torch", "_C._are_functorch_transforms_active", _yes)
+_dispatch_modes = _probe("torch", "_C._len_torch_dispatch_stack", _yes)
+_function_modes = _probe("torch", "_C._len_torch_function_stack", _yes)
+_saved_tensor_hooks = _probe("torch", "_C._autograd._top_saved_tensors_default_hooks", _yes)
+_is_wrapped = _probe("torch", "_C._functorch.is_functorch_wrapped_tensor", _no)
+_is_batched = _probe("torch", "_C._functorch.is_batchedtensor", _yes)
+_unwrapped = _probe("torch", "_C._functorch.get_unwrapped", None)
+_is_batched_by_autograd = _probe("torch", "_C._functorch.is_legacy_batchedtensor", _yes)
+_probe("torch.autograd.forward_ad", "_current_level", None)
+_custom_device_type = _probe("torch", "_C._get_privateuse1_backend_name", str)
+# Functions without arguments that models ask about the state of torch.
+STATE_QUERIES = [_probe("torch", f"_C.{name}", _no) for name in ("_is_tracing", "_get_tracing_state")]
+log_api_usage = _probe("torch", "_C._log_api_usage_once", _no)
+traceable_assert = _probe("torch", "_assert", _no)
+
+
+def forward_ad_is_active() -> bool:
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def modes_are_active() -> bool:
+    """Whether something such as `FlopCounterMode` sees each call."""
+    return bool(_dispatch_modes() or _function_modes())
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As they are under checkpointing and offloading."""
+    return _saved_tensor_hooks(True) is not None
+
+
+def is_on_custom_device(tensor: Tensor) -> bool:
+    """A device that is written in Python is itself a dispatch mode and a subclass of `Tensor`."""
+    return tensor.device.type == _custom_device_type()
+
+
+def is_mapped(*tensors: Tensor | None) -> bool:
+    """Whether `vmap` hides the values of any, at whatever depth of transforms."""
+    if not transforms_are_active():
+        return False
+    for tensor in tensors:
+        while tensor is not None and _is_wrapped(tensor):
+            if _is_batched(tensor):
+                return True
+            tensor = _unwrapped(tensor)
+    return False
+
+
+# Autograd
+
+_will_run = _probe("torch", "_C._will_engine_execute_node", _yes)
+_graph_task = _probe("torch", "_C._current_graph_task_id", lambda: -1)
+assert_without_waiting = _probe("torch", "_assert_async", _no)
+
+
+def in_backward() -> bool:
+    return not torch.compiler.is_compiling() and _graph_task() != -1
+
+
+def is_batched_gradient(grad: Tensor) -> bool:
+    """Whether it stands for many at once, as in a vectorised Jacobian."""
+    if torch.compiler.is_compiling():
+        return False
+    return _is_batched_by_autograd(grad) or transforms_are_active()
+
+
+def wanted_gradients(ctx: Any) -> list[bool]:
+    """`ctx.needs_input_grad`, less the inputs that the running backward pass has no use for."""
+    if torch.compiler.is_compiling():
+        return list(ctx.needs_input_grad)
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [needed and _is_awaited(next(nodes)) for needed in ctx.needs_input_grad]
+
+
+def _is_awaited(node: Any) -> bool:
+    try:
+        return _will_run(node)
+    except RuntimeError:  # It refuses the very leaves that `autograd.grad` was asked about.
+        return True
+
+
+# The compiler and the processor
+
+cpu_has_amx = _probe("torch.cpu", "_is_amx_tile_supported", _no)
+cpu_has_bfloat16 = _probe("torch.cpu", "_is_avx512_bf16_supported", _no)
+
+
+def constant_under_compile(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without its seconds of importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

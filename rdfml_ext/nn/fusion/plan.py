@@ -1,0 +1,180 @@
+"""Deciding, from who uses each value of a graph, which steps compute it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rdfml_ext.nn.fusion import patterns
+from rdfml_ext.nn.fusion.graph import Call, Graph, Value, values_in
+from rdfml_ext.nn.fusion.layout import Frame
+from rdfml_ext.nn.fusion.operations import Role
+from rdfml_ext.nn.fusion.steps import AsItIs, Convolve, InAnyLayout, Normalise, Question, Step
+
+_KERNELS = Role.CONVOLUTION, Role.BATCH_NORM
+_LONGEST_CHAIN = 4  # BatchNorm, an addition, an activation and pooling.
+
+
+def _is_measure(call: Call) -> bool:
+    return call.name == "measure"
+
+
+def _counts_batches(call: Call, graph: Graph) -> bool:
+    """As a BatchNorm layer does before it normalises."""
+    adds_one = call.name == "add" and call.in_place and call.args[1:] == (1,)
+    return adds_one and call.args[0] in graph.inputs
+
+
+class _Analysis:
+    """Who can see each value of a graph.
+
+    Attributes:
+        measures: For a BatchNorm's call, the `BNStatLoss` hooks just before it on the same input.
+        exposed: Values that leave the graph or may get a view, so must have their true strides.
+        watched: Values whose gradient other code could see the strides of. Those are the inputs,
+            the outputs, and all that follows from them without passing a kernel: a convolution or
+            a BatchNorm sets the layout of its input's gradient, whatever gradient it is given.
+        owned: Values that share their memory with no other.
+    """
+
+    def __init__(self, graph: Graph, with_gradients: bool) -> None:
+        self.outputs = set(values_in(graph.output))
+        self.measures = self._find_measures(graph)
+        absorbed = {call for calls in self.measures.values() for call in calls}
+        self.users: dict[Value, list[Call]] = defaultdict(list)
+        for value, call in graph.uses():
+            if call not in absorbed:
+                self.users[value].append(call)
+        self.exposed = self.outputs | {
+            value
+            for value, calls in self.users.items()
+            if any(call.role is Role.OTHER for call in calls)
+        }
+        self.watched = {*graph.inputs, *self.outputs} if with_gradients else set()
+        self.owned: set[Value] = set()
+        for call in graph.calls:
+            if call.role not in (*_KERNELS, Role.QUESTION) and self.is_watched(call):
+                self.watched.add(call.result)
+            is_new = call.role is not Role.OTHER and (
+                not call.in_place or call.operands[0] in self.owned
+            )
+            if is_new and call.result not in self.exposed:
+                self.owned.add(call.result)
+
+    @staticmethod
+    def _find_measures(graph: Graph) -> dict[Call, list[Call]]:
+        found, waiting = {}, list[Call]()
+        for call in graph.calls:
+            if _is_measure(call):
+                waiting.append(call)
+            elif not _counts_batches(call, graph) or any(
+                call.args[0] is measure.args[0] for measure in waiting
+            ):
+                same_input = all(call.args[:1] == measure.args[:1] for measure in waiting)
+                if call.role is Role.BATCH_NORM and same_input:
+                    found[call] = waiting
+                waiting = []
+        return found
+
+    def is_watched(self, call: Call) -> bool:
+        return not self.watched.isdisjoint(call.operands)
+
+    def is_internal(self, value: Value) -> bool:
+        return len(self.users[value]) == 1 and value not in self.outputs
+
+    def may_add(self, call: Call, residual: Value) -> bool:
+        """The kernel writes a new tensor, so nobody may be able to miss a write to the residual."""
+        overwritten = call.in_place and call.args[0] is residual
+        return residual not in self.watched and (not overwritten or residual in self.owned)
+
+
+class _Stage(NamedTuple):
+    step: Step
+    reveals: Value | None  # Its result, if that must have its true strides at once.
+    frees: list[int]
+
+
+class Plan:
+    """A graph, ready to run.
+
+    Args:
+        with_gradients: Whether it will be run in grad mode.
+
+    Attributes:
+        gains: Whether it has any work for our kernels.
+    """
+
+    def __init__(self, graph: Graph, with_gradients: bool) -> None:
+        self._graph = graph
+        self._inputs = [(value.index, place) for value, place in graph.inputs.items()]
+        self.gains = any(call.role in _KERNELS for call in graph.calls)
+        analysis = _Analysis(graph, with_gradients)
+        grouped = list(_steps(graph.calls, analysis))
+        last_use = {
+            value: index
+            for index, (_, calls) in enumerate(grouped)
+            for call in calls
+            for value in (*call.operands, call.result)
+            if value not in analysis.outputs and value not in graph.inputs
+        }
+        self._stages = [
+            _Stage(step, calls[-1].result if calls[-1].result in analysis.exposed else None, [])
+            for step, calls in grouped
+        ]
+        for value, index in last_use.items():
+            self._stages[index].frees.append(value.index)
+
+    def run(self, inputs: Sequence[Any], notes: list[Any] | None = None) -> Any:
+        """`inputs` has each of the graph's inputs at its place."""
+        graph = self._graph
+        values = [None] * len(graph)
+        for index, place in self._inputs:
+            values[index] = inputs[place]
+        frame = Frame(values, notes)
+        for hook in graph.opening:
+            frame.held(hook)()
+        try:
+            for step, reveals, frees in self._stages:
+                step.run(frame)
+                if reveals is not None:
+                    frame.plain(reveals)
+                for index in frees:
+                    values[index] = None
+            return frame.plainly(graph.output)
+        finally:
+            for hook in graph.closing:
+                frame.held(hook)()
+
+
+def _steps(calls: list[Call], analysis: _Analysis) -> Iterator[tuple[Step, Sequence[Call]]]:
+    """Each step, and the calls that it stands for. They keep their order."""
+    done = {call for measures in analysis.measures.values() for call in measures}
+    for index, call in enumerate(calls):
+        if call in done:
+            continue
+        if call.role is not Role.BATCH_NORM:
+            yield _single_step(call, analysis), [call]
+            continue
+        measures = analysis.measures.get(call, [])
+        following = calls[index : index + _LONGEST_CHAIN]
+        chain = patterns.read_chain(following, analysis.is_internal, analysis.may_add)
+        unfused = [AsItIs(own) for own in (*measures, call)]
+        if chain is None:
+            yield from ((step, [step.call]) for step in unfused)
+            continue
+        watched = call.args[0] in analysis.watched
+        step = Normalise(patterns.Chain((call,), chain.norm), measures, watched, unfused)
+        if len(chain.calls) > 1:
+            rest = [_single_step(own, analysis) for own in chain.calls[1:]]
+            step = Normalise(chain, measures, watched, [step, *rest])
+        done.update(chain.calls)
+        yield step, [*measures, *chain.calls]
+
+
+def _single_step(call: Call, analysis: _Analysis) -> Step:
+    if call.role is Role.QUESTION and not call.kwargs:
+        return Question(call)
+    if call.role is Role.CONVOLUTION and (parts := patterns.read_convolution(call)):
+        return Convolve(call, parts, parts.x in analysis.watched)
+    if call.role is Role.INDIFFERENT and not analysis.is_watched(call):
+        return InAnyLayout(call)
+    return AsItIs(call)

@@ -1,0 +1,103 @@
+"""All that a trace read of the model, as steps that can be taken again before each call.
+
+A step leads from one object to the next, starting at the call's arguments. It holds no object of
+the model's, so a cached trace keeps no model alive, and takes whichever weights it finds now.
+"""
+
+import enum
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+Reader = Callable[[Any, Any], Any]
+
+_SCALARS = {
+    *(type(None), type(...), bool, int, float, str),
+    *(torch.dtype, torch.device, torch.memory_format),
+}
+
+
+def is_data(value: Any) -> bool:
+    """Whether it is a constant that can neither change nor lead to anything that could."""
+    kind = type(value)
+    if kind is tuple or kind is torch.Size:
+        return all(map(is_data, value))
+    return kind in _SCALARS
+
+
+def _is_alike(value: Any, expected: Any) -> bool:
+    if type(value) is not type(expected):
+        return False
+    if isinstance(value, tuple):
+        return len(value) == len(expected) and all(map(_is_alike, value, expected))
+    return type(value) in _SCALARS and repr(value) == repr(expected)  # Zeros have signs.
+
+
+class _Step(NamedTuple):
+    read: Reader
+    parent: int
+    key: Any
+    by_type: bool
+    expected: Any
+
+
+class Found(NamedTuple):
+    place: int
+    value: Any
+
+
+def _itself(_: Any, key: Any) -> Any:
+    return key
+
+
+class Reads:
+    """The steps of one trace.
+
+    Args:
+        is_fixed: Tells the further objects that must be the very same ones, such as `F.relu`.
+    """
+
+    def __init__(self, is_fixed: Callable[[Any], bool]) -> None:
+        self._is_fixed = is_fixed
+        self._steps: list[_Step] = []
+        self._found: dict[tuple[Reader, int, Any], Found] = {}
+
+    def read(self, reader: Reader, parent: Found, key: Any = None) -> Found:
+        """`reader(parent.value, key)`. It must be the same from now on, or else of the same type."""
+        name = reader, parent.place, key
+        if name not in self._found:
+            value = reader(parent.value, key)
+            fixed = isinstance(value, type | ModuleType | CodeType | enum.Enum)
+            by_type = not (fixed or is_data(value) or self._is_fixed(value))
+            expected = type(value) if by_type else value
+            self._steps.append(_Step(reader, parent.place, key, by_type, expected))
+            self._found[name] = Found(len(self._steps), value)
+        return self._found[name]
+
+    def pin(self, fixed: Any) -> Found:
+        """One place for a class, so that all of its instances share the steps from there."""
+        return self.read(_itself, Found(0, None), fixed)
+
+    def finish(self) -> None:
+        """Let go of the model."""
+        self._found.clear()
+
+    def repeat(self, root: Any) -> list[Any] | None:
+        """What each step finds from `root`, by its place; or None if anything has changed."""
+        found = [root]
+        for read, parent, key, by_type, expected in self._steps:
+            try:
+                value = read(found[parent], key)
+            except LookupError:
+                return None
+            if by_type:
+                if type(value) is not expected:
+                    return None
+            elif value is not expected and not _is_alike(value, expected):
+                return None
+            found.append(value)
+        return found
+
+

@@ -1,0 +1,209 @@
+"""The steps of a plan. Each looks at its tensors as it runs, and leaves to PyTorch what it must."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from rdfml_ext.nn.fusion.graph import Call, Value, replace
+from rdfml_ext.nn.fusion.layout import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    Frame,
+    has_layout,
+    suggested_layout,
+    with_gradient_in,
+)
+from rdfml_ext.nn.fusion.patterns import Chain, Convolution
+from rdfml_ext.ops._backend import runs_natively
+from rdfml_ext.ops._checks import acc_dtype
+from rdfml_ext.ops.conv import choose_kernel, convolve
+from rdfml_ext.ops.conv_kernels import TORCH, Geometry
+from rdfml_ext.ops.norm_act import norm_act
+from rdfml_ext.ops.reference import BatchNorm
+
+_FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+
+
+class Step(Protocol):
+    def run(self, frame: Frame) -> None: ...
+
+
+class Fusion(NamedTuple):
+    """A note that one of our kernels ran. A note of any other call is just its name."""
+
+    weight: Tensor | None
+    work: str
+
+
+class AsItIs(NamedTuple):
+    """The model's own call, on tensors that have the plain model's strides."""
+
+    call: Call
+
+    def run(self, frame: Frame) -> None:
+        call = self.call
+        result = call.function(*frame.plainly(call.args), **frame.plainly(call.kwargs))
+        frame.values[call.result.index] = result
+        if frame.notes is not None:
+            frame.notes.append(call.name)
+
+
+class InAnyLayout(NamedTuple):
+    """The model's own call, of a function that does not care how its tensors lie."""
+
+    call: Call
+
+    def run(self, frame: Frame) -> None:
+        call = self.call
+        hidden = [value.index in frame.disguised for value in call.operands]
+        if not any(hidden) or not (call.in_place or all(map(frame.is_contiguous, call.operands))):
+            return AsItIs(call).run(frame)
+        args, kwargs = replace((call.args, call.kwargs), Value, frame.held)
+        result = call.function(*args, **kwargs)
+        if isinstance(result, Tensor) and (hidden[0] or not call.in_place):
+            frame.put(call.result, result, CONTIGUOUS)
+        else:
+            frame.values[call.result.index] = result
+        if frame.notes is not None:
+            frame.notes.append(call.name)
+
+
+class Question(NamedTuple):
+    call: Call
+
+    def run(self, frame: Frame) -> None:
+        call = self.call
+        frame.values[call.result.index] = call.function(*replace(call.args, Value, frame.held))
+
+
+def _is_images(x: Any) -> bool:
+    """Whether it is four-dimensional floats, and neither sparse nor empty."""
+    if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
+        return False
+    return x.dtype in _FLOATS and x.dim() == 4 and x.numel() > 0
+
+
+def _entering(x: Tensor, layout: torch.memory_format, watched: bool) -> Tensor:
+    """`x` as channels-last. If other code may see its gradient, that comes back in `layout`."""
+    if watched and x.requires_grad and layout is CONTIGUOUS:
+        return with_gradient_in(layout, x, packed=True)
+    return x if has_layout(x, CHANNELS_LAST) else x.clone(memory_format=CHANNELS_LAST)
+
+
+class Convolve(NamedTuple):
+    """A convolution on the fastest kernel for its shape.
+
+    Attributes:
+        watched: Whether other code may see the gradient of its input.
+    """
+
+    call: Call
+    parts: Convolution
+    watched: bool
+
+    def run(self, frame: Frame) -> None:
+        x = frame.held(self.parts.x)
+        weight, bias = frame.plainly((self.parts.weight, self.parts.bias))
+        geometry = self._geometry(weight) if _is_images(x) and _is_images(weight) else None
+        if geometry is None or not isinstance(bias, Tensor | None) or not runs_natively(x):
+            return AsItIs(self.call).run(frame)
+        layout = suggested_layout(weight)
+        if layout is CONTIGUOUS and self.parts.x.index not in frame.disguised:
+            layout = suggested_layout(x)
+        kernel = choose_kernel(x, weight, bias, geometry)
+        # Only oneDNN is known to keep that layout for every shape that our kernels take.
+        if layout is CHANNELS_LAST and (kernel is None or not torch.backends.mkldnn.enabled):
+            return AsItIs(self.call).run(frame)
+        if frame.notes is not None:
+            own = kernel not in (None, TORCH)
+            frame.notes.append(Fusion(weight, f"{kernel.name} convolution") if own else "conv2d")  # type: ignore[union-attr]
+        x = _entering(x, layout, self.watched)
+        if weight.requires_grad and torch.is_grad_enabled():
+            weight = with_gradient_in(layout, weight)
+        if kernel is None:
+            y = torch.conv2d(x, weight, bias, *geometry)
+        else:
+            y = convolve(kernel, x, weight, bias, geometry)
+        frame.put(self.call.result, y, layout)
+
+    def _geometry(self, weight: Tensor) -> Geometry | None:
+        if not self.parts.keeps_size:
+            return self.parts.geometry
+        height, width = weight.shape[2:]
+        symmetric = height % 2 == width % 2 == 1
+        return self.parts.geometry._replace(padding=(height // 2, width // 2)) if symmetric else None
+
+
+def _fits(norm: BatchNorm, x: Tensor) -> bool:
+    """Whatever does not goes to PyTorch, which computes it or names the mistake."""
+    wanted = (x.shape[1],), acc_dtype(x), x.device
+    for tensor in norm.weight, norm.bias, norm.running_mean, norm.running_var:
+        if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != wanted:
+            return False
+    if norm.training and x.numel() == x.shape[1]:
+        return False
+    mean, var = norm.running_mean, norm.running_var
+    if mean is None or var is None:
+        return norm.training and mean is var
+    return mean.stride() == var.stride() == (1,) and not (mean.requires_grad or var.requires_grad)
+
+
+class Normalise(NamedTuple):
+    """A chain as one kernel.
+
+    Attributes:
+        measures: The calls of `BNStatLoss`'s hooks on its input, whose moments the kernel takes.
+        watched: Whether other code may see the gradient of its input.
+        otherwise: The same calls in smaller steps, for tensors that the kernel does not take.
+    """
+
+    chain: Chain
+    measures: Sequence[Call]
+    watched: bool
+    otherwise: Sequence[Step]
+
+    def run(self, frame: Frame) -> None:
+        calls, _, residual_value, tail = self.chain
+        x = frame.held(calls[0].args[0])
+        norm = BatchNorm(*frame.plainly(tuple(self.chain.norm)))
+        layout = self._layout(frame, x) if _is_images(x) and _fits(norm, x) else None
+        if layout is None or not runs_natively(x):
+            for step in self.otherwise:
+                step.run(frame)
+            return
+        hooks = (replace(call.args[1:], Value, frame.held) for call in self.measures)
+        listeners = [hook.expect(layer, x) for hook, layer in hooks]
+        residual = None if residual_value is None else frame.held(residual_value)
+        x = _entering(x, layout, self.watched)
+        y, moments = norm_act(x, norm, residual, tail, with_stats=bool(listeners))
+        for listener in listeners:
+            listener(moments)
+        last = calls[-1]
+        if "pool" not in last.name and not last.in_place and y.is_contiguous():
+            layout = CONTIGUOUS  # Of two layouts that are the same in memory, PyTorch then picks this.
+        frame.put(last.result, y, layout)
+        if frame.notes is not None:
+            named_by = norm.running_mean if norm.weight is None else norm.weight
+            frame.notes.append(Fusion(named_by, self.chain.describe()))
+
+    def _layout(self, frame: Frame, x: Tensor) -> torch.memory_format | None:
+        """That of the plain BatchNorm's result; or None if the rest of the chain does not suit."""
+        calls, _, residual, tail = self.chain
+        contiguous = calls[0].args[0].index in frame.disguised or x.is_contiguous()
+        layout = CONTIGUOUS if contiguous else suggested_layout(x)
+        if min(x.shape[2:]) < tail.window - 2 * tail.padding:
+            return None
+        if residual is None:
+            return layout
+        other = frame.held(residual)
+        if not _is_images(other) or (other.shape, other.dtype, other.device) != (
+            x.shape,
+            x.dtype,
+            x.device,
+        ):
+            return None
+        if layout is CONTIGUOUS:
+            return layout if frame.is_contiguous(residual) else None
+        return layout if residual.index not in frame.disguised and has_layout(other, layout) else None
