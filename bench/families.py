@@ -15,7 +15,7 @@ _HUGGING_FACE = {
     "EfficientNet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
     "Levit": {},
     "SwiftFormer": {},
-    "Cvt": {"depth": [1, 1, 1]},
+    "Cvt": {},
     "ViT": _TRANSFORMER,
     "DeiT": _TRANSFORMER,
     "Beit": _TRANSFORMER,
@@ -37,15 +37,16 @@ _TORCHVISION = """
 """
 _TIMM = """
     resnet18d seresnet18 res2net50_26w_4s resnest14d skresnet18 ecaresnet26t tf_efficientnet_b0
-    mobilenetv3_small_100 mobilenetv4_conv_small ghostnet_050 repvgg_a0 mobileone_s0 rexnet_100 dla34
-    hrnet_w18_small cspresnet50 ese_vovnet19b_dw dpn68 legacy_xception regnetx_002 mixnet_s
-    mobilevit_xxs efficientvit_b0 repvit_m0_9 fastvit_t8 levit_128s tiny_vit_5m_224 edgenext_xx_small
-    convnext_atto nf_regnet_b0 resnetv2_50 vit_tiny_patch16_224 deit_tiny_distilled_patch16_224
-    eva02_tiny_patch14_224 beit_base_patch16_224 cait_xxs24_224 xcit_nano_12_p16_224 pit_ti_224
-    coatnet_nano_rw_224 coat_lite_tiny gcvit_xxtiny davit_tiny pvt_v2_b0 poolformer_s12 mixer_s32_224
-    halonet26t botnet26t_256 lambda_resnet26t crossvit_tiny_240 volo_d1_224 hiera_tiny_224
-    nest_tiny twins_svt_small convit_tiny mvitv2_tiny sequencer2d_s tresnet_m mambaout_femto
-    efficientformerv2_s0 inception_next_atto resnetblur18 tf_efficientnet_cc_b0_4e
+    mobilenetv3_small_100 mobilenetv4_conv_small ghostnet_050 repvgg_a0 mobileone_s0 rexnet_100
+    dla34 hrnet_w18_small cspresnet50 ese_vovnet19b_dw dpn68 legacy_xception regnetx_002 mixnet_s
+    mobilevit_xxs efficientvit_b0 repvit_m0_9 fastvit_t8 levit_128s tiny_vit_5m_224
+    edgenext_xx_small convnext_atto nf_regnet_b0 resnetv2_50 vit_tiny_patch16_224
+    deit_tiny_distilled_patch16_224 eva02_tiny_patch14_224 beit_base_patch16_224 cait_xxs24_224
+    xcit_nano_12_p16_224 pit_ti_224 coatnet_nano_rw_224 coat_lite_tiny gcvit_xxtiny davit_tiny
+    pvt_v2_b0 poolformer_s12 mixer_s32_224 halonet26t botnet26t_256 lambda_resnet26t
+    crossvit_tiny_240 volo_d1_224 hiera_tiny_224 nest_tiny twins_svt_small convit_tiny mvitv2_tiny
+    sequencer2d_s tresnet_m mambaout_femto efficientformerv2_s0 inception_next_atto resnetblur18
+    tf_efficientnet_cc_b0_4e
 """
 FAMILIES = [
     *(f"torchvision:{name}" for name in _TORCHVISION.split()),

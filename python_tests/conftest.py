@@ -12,6 +12,7 @@ from rdfml_ext.ops._backend import why_absent
 
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # for subprocesses
+os.environ["RDFML_CACHE_MB"] = "0"  # A test that wants the cache gives it a folder too.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 settings.register_profile(
     "seeded",

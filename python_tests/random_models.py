@@ -88,7 +88,9 @@ class Recomputed(torch.autograd.Function):
         x = ctx.saved_tensors[0].detach().requires_grad_()
         with torch.enable_grad():
             y = ctx.block(x * 1)
-        return torch.autograd.grad(y, x, grad, materialize_grads=True)[0] if y.requires_grad else None, None
+        return torch.autograd.grad(y, x, grad, materialize_grads=True)[
+            0
+        ] if y.requires_grad else None, None
 
 
 def convolution(rng, channels):
@@ -137,7 +139,9 @@ def block(rng, channels, settings, depth=0, ending="x"):
                 layers[name := f"{word.lower()}{len(layers)}"] = make(rng, channels)
                 line = line.replace(word, f"self.{name}", 1)
         lines.append(line)
-    source = "def forward(self, x):\n" + textwrap.indent("\n".join([*lines, f"return {ending}"]), " ")
+    source = "def forward(self, x):\n" + textwrap.indent(
+        "\n".join([*lines, f"return {ending}"]), " "
+    )
     scope = {**globals(), "SETTINGS": settings, "F": F, "checkpoint": checkpoint}
     scope["random"] = settings["random"]
     exec(source, scope)

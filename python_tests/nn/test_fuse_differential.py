@@ -32,7 +32,9 @@ def assert_close(kind, actual, expected, dtype):
     scale = max((float(tensor.detach().double().norm()) for tensor in expected), default=0)
     for ours, theirs in zip(actual, expected, strict=True):
         gap = float((ours - theirs).detach().double().norm())
-        assert gap <= tolerance * (float(theirs.detach().double().norm()) + 0.02 * scale + 0.01), kind
+        assert gap <= tolerance * (float(theirs.detach().double().norm()) + 0.02 * scale + 0.01), (
+            kind
+        )
 
 
 def compare(seed):
@@ -60,7 +62,9 @@ def test_no_call_shows_a_difference(group):
 
 def test_most_of_the_models_do_get_fused():
     subjects = [Subject(seed, rx.nn.fuse) for seed in range(40)]
-    fused = [bool(s.call.explain(torch.randn(3, s.channels, 8, 8).to(s.dtype)).fused) for s in subjects]
+    fused = [
+        bool(s.call.explain(torch.randn(3, s.channels, 8, 8).to(s.dtype)).fused) for s in subjects
+    ]
     assert sum(fused) >= 20
 
 

@@ -13,7 +13,12 @@ from rdfml_ext._support.errors import InputError
 PathLike = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 64 << 20
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__"}
+_CLUTTER = {
+    *("__macosx", "thumbs.db", "desktop.ini", "__pycache__"),
+    # The thumbnails and the bins of Synology's and QNAP's drives, and of Windows.
+    *("@eadir", "#recycle", "#snapshot", "@__thumb", "@recycle", "@recently-snapshot"),
+    *("$recycle.bin", "system volume information"),
+}
 
 
 def visible_entries(folder: Path) -> list[Path]:
@@ -25,6 +30,11 @@ def visible_entries(folder: Path) -> list[Path]:
 def canonical(name: str) -> str:
     """One spelling for accents, which macOS stores decomposed."""
     return unicodedata.normalize("NFC", name)
+
+
+def is_utf8(path: Path) -> bool:
+    """Python carries any other byte of a name as a surrogate, which other libraries refuse."""
+    return not any(unicodedata.category(character) == "Cs" for character in str(path))
 
 
 def _read_bytes(path: Path) -> bytes:

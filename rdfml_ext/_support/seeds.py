@@ -12,7 +12,8 @@ import torch
 
 
 def derive_seed(*keys: int | str) -> int:
-    digest = hashlib.blake2b("/".join(map(str, keys)).encode(), digest_size=8).digest()
+    text = "/".join(map(str, keys)).encode(errors="surrogatepass")  # A file's name may have any.
+    digest = hashlib.blake2b(text, digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 

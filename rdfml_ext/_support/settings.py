@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import re
+import textwrap
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -159,6 +160,8 @@ def explain(config: Any, path: str = "") -> Iterator[tuple[str, Any, str]]:
     meanings: dict[str, str] = {}
     for kind in reversed(type(config).__mro__):
         section = inspect.cleandoc(kind.__doc__ or "").partition("Attributes:\n")[2]
+        # On a docstring's first line, the heading leaves its entries no indent.
+        section = textwrap.indent(textwrap.dedent(section.partition("\n\n")[0]), " " * 4)
         for names, text in re.findall(r"^ {4}(\w[\w, ]*): (.*(?:\n {5}.*)*)", section, re.M):
             meanings |= dict.fromkeys(names.split(", "), " ".join(text.split()))
     for name, value in to_json(config).items():

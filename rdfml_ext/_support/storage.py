@@ -13,7 +13,7 @@ from torch import Tensor
 from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext._support.files import replacing
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Stored(NamedTuple):
@@ -68,6 +68,8 @@ def save_state(path: Path, state: Any, notes: dict[str, Any] | None = None) -> N
     with replacing(path) as partial:
         try:
             safetensors.torch.save_file(tensors, partial, {"rdfml": json.dumps(header)})
+        except UnicodeError:
+            raise InputError(f"{path}: its name is not UTF-8; choose another") from None
         except safetensors.SafetensorError as error:  # Such as a full disk.
             raise OSError(None, first_line(error)) from error
 
@@ -83,6 +85,8 @@ def read_stored(path: Path) -> Stored:
             return {key: decode(item) for key, item in content}
         return {"list": list, "tuple": tuple}[kind](map(decode, content))
 
+    if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+        raise InputError(f"{path} is not a regular file")
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["rdfml"])

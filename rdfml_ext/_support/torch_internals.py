@@ -104,7 +104,9 @@ _is_batched_by_autograd = _probe("torch", "_C._functorch.is_legacy_batchedtensor
 _probe("torch.autograd.forward_ad", "_current_level", None)
 _custom_device_type = _probe("torch", "_C._get_privateuse1_backend_name", str)
 # Functions without arguments that models ask about the state of torch.
-STATE_QUERIES = [_probe("torch", f"_C.{name}", _no) for name in ("_is_tracing", "_get_tracing_state")]
+STATE_QUERIES = [
+    _probe("torch", f"_C.{name}", _no) for name in ("_is_tracing", "_get_tracing_state")
+]
 log_api_usage = _probe("torch", "_C._log_api_usage_once", _no)
 traceable_assert = _probe("torch", "_assert", _no)
 
@@ -183,3 +185,19 @@ def constant_under_compile(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without its seconds of importing the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+# Operators
+
+
+class _NoDispatchMode:
+    def __enter__(self) -> None:
+        raise RuntimeError("this version of torch cannot rehearse a network")
+
+
+DispatchMode: Any = _probe("torch.utils._python_dispatch", "TorchDispatchMode", _NoDispatchMode)
+
+
+def schema_of(function: Any) -> Any:
+    """The arguments of one overload of an operator. None for anything else."""
+    return getattr(function, "_schema", None)

@@ -41,6 +41,11 @@ class AutoAttack(Attack):
             raise InputError(
                 f"AutoAttack's DLR loss needs 4 or more classes, not {classes}; use pgd and cw"
             )
+        if model.needs_whole_batch:
+            raise InputError(
+                "AutoAttack needs a model whose answer for an image is the same in any batch, "
+                "and every time; use PGD or CW"
+            )
         if goal.targeted:
             raise InputError("AutoAttack takes no target; use PGD or CW")
         clean = ball.clean

@@ -1,8 +1,8 @@
 """What all attacks share: their checks, and leaving the model as they found it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from rdfml_ext.ops._checks import Bounds, Setting
 
 class AttackResult(NamedTuple):
     adversarial: Tensor  # like the images, within eps of them and within the bounds
-    success: Tensor  # (N,) bool: the model gets this one wrong or, with a target, says the target
+    success: Tensor  # like labels: the model gets this one wrong or, with a target, says the target
 
 
 class Goal(NamedTuple):
@@ -25,7 +25,7 @@ class Goal(NamedTuple):
     targeted: bool
 
     def met(self, logits: Tensor) -> Tensor:
-        return (by_class(logits).argmax(1) == self.classes) == self.targeted
+        return (by_class(logits, len(self.classes)).argmax(1) == self.classes) == self.targeted
 
     def of_rows(self, rows: Tensor) -> "Goal":
         return Goal(self.classes[rows], self.targeted)
@@ -35,6 +35,13 @@ def as_classes(target: Tensor | int, images: Tensor) -> Tensor:
     if isinstance(target, Tensor) and target.dim() > 0:
         return target.to(images.device, copy=True)
     return torch.full(images.shape[:1], int(target), device=images.device)
+
+
+def episodes_of(images: Tensor, labels: Any) -> tuple[int, ...]:
+    """(tasks, queries), if both the images and their classes come in episodes; else nothing."""
+    are_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
+    fit = are_classes and labels.dim() == 2 < images.dim() and labels.shape == images.shape[:2]
+    return tuple(labels.shape) if fit else ()
 
 
 @dataclass(frozen=True)
@@ -71,30 +78,58 @@ class Attack(ABC):
             images: (N, *) floats within the bounds, on the model's device.
             labels: (N,) int64 columns of the logits.
             target: The class that each image is to be taken for.
+
+        For episodes, the logits may be (tasks, queries, classes), the labels (tasks, queries), and
+        the images (tasks, queries, *). A model whose answers depend on the whole batch always
+        gets the whole batch.
         """
-        victim = Victim(model, images.dtype)
+        episodes = episodes_of(images, labels)
+        victim = Victim(model, images.dtype, episodes)
+        flat = images.flatten(0, 1) if episodes else images
+        name, classes = ("labels", labels) if target is None else ("target", target)
         with victim.borrowed(keep_mode=False), torch.no_grad():
-            ball = Ball.around(images, self.eps, self.norm, self.bounds)
-            name, classes = ("labels", labels) if target is None else ("target", target)
-            goal = Goal(as_classes(classes, images), target is not None)
-            if goal.classes.shape != images.shape[:1] or goal.classes.dtype != torch.int64:
-                raise InputError(f"{name} must be an int64 tensor of shape ({len(images)},)")
-            adversarial = ball.clean.to(images.dtype, copy=True)
-            if len(images) == 0:
-                return AttackResult(adversarial, goal.classes.bool())
-            logits = by_class(victim(adversarial))
-            if goal.classes.min() < 0 or goal.classes.max() >= logits.shape[1]:
-                raise InputError(
-                    f"{name} must lie in 0..{logits.shape[1] - 1}, the model's classes"
-                )
-            success = goal.met(logits)
-            [rows] = (~success).nonzero(as_tuple=True)
-            if len(rows) > 0 and (isinstance(self.eps, Tensor) or self.eps > 0):
-                found = self._search(
-                    victim, ball[rows], goal.of_rows(rows), rows, logits.shape[1], seed
-                )
-                adversarial[rows], success[rows] = found
-        return AttackResult(adversarial, success)
+            attack = self._by_image(images) if episodes else self
+            ball = Ball.around(flat, attack.eps, self.norm, attack.bounds)
+            wanted = as_classes(classes, flat)
+            fits = wanted.dim() <= 2 and wanted.numel() == len(flat) and wanted.shape[1:] != (1,)
+            if not (fits or wanted.shape == episodes) or wanted.dtype != torch.int64:
+                raise InputError(f"{name} must be an int64 tensor of shape ({len(flat)},)")
+            goal = Goal(wanted.flatten(), target is not None)
+            adversarial, success = attack._attack(victim, ball, goal, name, seed)
+        return AttackResult(adversarial.view(images.shape), success.view(episodes or wanted.shape))
+
+    def _attack(self, victim: Victim, ball: Ball, goal: Goal, name: str, seed: int) -> AttackResult:
+        adversarial = ball.clean.to(ball.dtype, copy=True)
+        if len(adversarial) == 0:
+            return AttackResult(adversarial, goal.classes.bool())
+        output = victim(adversarial)
+        classes = by_class(output, len(adversarial)).shape[1]
+        if goal.classes.min() < 0 or goal.classes.max() >= classes:
+            raise InputError(f"{name} must lie in 0..{classes - 1}, the model's classes")
+        success = goal.met(output)
+        if success.all() or not (isinstance(self.eps, Tensor) or self.eps > 0):
+            return AttackResult(adversarial, success)
+        victim.probe(adversarial, output)
+        [rows] = (~success | victim.needs_whole_batch).nonzero(as_tuple=True)
+        found = self._search(victim, ball[rows], goal.of_rows(rows), rows, classes, seed)
+        if not victim.needs_whole_batch:
+            adversarial[rows], success[rows] = found
+            return AttackResult(adversarial, success)
+        adversarial[~success] = found.adversarial[~success]
+        return AttackResult(adversarial, goal.met(victim(adversarial)))
+
+    def _by_image(self, episodes: Tensor) -> Self:
+        """The same attack for these images once their tasks and queries are one axis."""
+
+        def merged(value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return tuple(map(merged, value))
+            if not isinstance(value, Tensor) or value.dim() < episodes.dim() - 1:
+                return value
+            image = value.shape[value.dim() - episodes.dim() + 2 :]
+            return value.expand(*episodes.shape[:2], *image).flatten(0, 1)
+
+        return replace(self, **{f.name: merged(getattr(self, f.name)) for f in fields(self)})
 
     @abstractmethod
     def _search(

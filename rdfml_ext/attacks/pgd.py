@@ -10,7 +10,7 @@ from torch import Tensor
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.attacks.ball import Ball, of_rows, placed
-from rdfml_ext.attacks.base import Attack, AttackResult, Goal, as_classes
+from rdfml_ext.attacks.base import Attack, AttackResult, Goal, as_classes, episodes_of
 from rdfml_ext.attacks.steps import gradient_of, random_offset
 from rdfml_ext.attacks.victim import Model, Victim, by_class
 from rdfml_ext.ops._checks import Setting
@@ -66,7 +66,25 @@ class PGD(Attack):
             start: Where to begin, in place of a random point.
             seed: For the random point. By default it comes from torch's global generator.
         """
-        victim = Victim(model, images.dtype)
+        episodes = () if self.loss_fn else episodes_of(images, labels)
+        victim = Victim(model, images.dtype, episodes)
+        if not episodes:
+            return self._perturb(victim, images, labels, target, start, seed)
+        start = None if start is None else start.flatten(0, 1)
+        flat = self._by_image(images)._perturb(
+            victim, images.flatten(0, 1), labels, target, start, seed
+        )
+        return flat.view(images.shape)
+
+    def _perturb(
+        self,
+        victim: Victim,
+        images: Tensor,
+        labels: Any,
+        target: Tensor | int | None,
+        start: Tensor | None,
+        seed: int | None,
+    ) -> Tensor:
         with victim.borrowed(keep_mode=True), torch.enable_grad():
             ball = Ball.around(images, self.eps, self.norm, self.bounds, check=images.is_cpu)
             rng = None if seed is None else generator(seed, "start", 0)
@@ -86,11 +104,13 @@ class PGD(Attack):
         return ball.rounded(point)
 
     def _objective(self, logits: Tensor, labels: Any, targeted: bool) -> Tensor:
-        own = self.loss_fn is not None
-        losses = (
-            self.loss_fn(logits, labels) if self.loss_fn else self.loss(by_class(logits), labels)
-        )
-        if own and not isinstance(losses, Tensor):
+        if self.loss_fn is not None:
+            losses = self.loss_fn(logits, labels)
+        elif logits.dim() == 3:
+            losses = self.loss(by_class(logits, labels.numel()), labels.flatten())
+        else:
+            losses = self.loss(by_class(logits), labels)
+        if not isinstance(losses, Tensor):
             raise InputError(f"loss_fn must return a tensor, not {type(losses).__name__}")
         return -losses.sum() if targeted else losses.sum()
 
@@ -128,18 +148,19 @@ class PGD(Attack):
         rows = torch.arange(len(point), device=point.device)
         found, broken = result
         for step in range(self.steps + 1):
-            if point.is_cpu and broken[rows].any():  # On a GPU this would wait for the device.
+            # On a GPU, dropping the broken images would wait for the device.
+            if point.is_cpu and not model.needs_whole_batch and broken[rows].any():
                 keep = ~broken[rows]
                 size, ball, goal = of_rows(size, point, keep), ball[keep], goal.of_rows(keep)
                 rows, point = rows[keep], point[keep]
                 if len(rows) == 0:
                     return
             with torch.set_grad_enabled(step < self.steps):
-                seen = ball.rounded(point).detach().requires_grad_()
+                settled = broken[rows].view(-1, *[1] * (point.dim() - 1))
+                seen = torch.where(settled, found[rows], ball.rounded(point)).requires_grad_()
                 logits = model(seen)
                 loss = self._objective(logits, *goal)
-            settled = broken[rows].view(-1, *[1] * (seen.dim() - 1))
-            found[rows] = torch.where(settled, found[rows], seen)
+            found[rows] = seen
             broken[rows] |= goal.met(logits)
             if step < self.steps:
                 point = ball.step(point, gradient_of(loss, seen), size)

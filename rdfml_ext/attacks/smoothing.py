@@ -9,9 +9,11 @@ from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.ranges import noisy_on_purpose
 from rdfml_ext._support.seeds import derive_seed
 from rdfml_ext.attacks.victim import Model, Victim, by_class
 from rdfml_ext.data.embedding import batch_size
+from rdfml_ext.nn.preprocess import watch_pixels
 
 _VOTES_TO_CHOOSE = 100  # These pick the class, and take no part in its bound.
 _BISECTIONS = 50
@@ -63,6 +65,7 @@ def certify(
         raise InputError("images must be an (N, C, H, W) tensor of floats")
     if not (0 < sigma < math.inf and 0.5 <= confidence < 1):
         raise InputError("sigma must be positive, and confidence at least 0.5 and less than 1")
+    watch_pixels(images)
     check_count("samples", samples, 1, 10_000_000)
     victim, count = Victim(model, images.dtype), batch_size(images.shape[-1], images.device)
     rng = torch.Generator(images.device).manual_seed(derive_seed(seed, "smoothing"))
@@ -76,7 +79,7 @@ def certify(
         return torch.cat(found).cpu()
 
     classes, radii = torch.full((len(images),), -1), torch.zeros(len(images))
-    with victim.borrowed(keep_mode=False), torch.no_grad():
+    with victim.borrowed(keep_mode=False), torch.no_grad(), noisy_on_purpose():
         for index in progress_bar(range(len(images)), "certifying"):
             chosen = int(votes(images[index], _VOTES_TO_CHOOSE).mode().values)
             bound = lower_bound(

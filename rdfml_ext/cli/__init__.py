@@ -14,8 +14,21 @@ import typer
 from typer.core import TyperCommand
 
 from rdfml_ext._support.errors import DivergenceError, InputError
-from rdfml_ext.cli import audit, demo, evaluate, export, info, predict, pretrain, report, train
+from rdfml_ext.cli import (
+    audit,
+    demo,
+    evaluate,
+    export,
+    info,
+    predict,
+    pretrain,
+    report,
+    review,
+    shrink,
+    train,
+)
 from rdfml_ext.cli.output import complain
+from rdfml_ext.data.embedding_cache import caching_embeddings
 from rdfml_ext.ops._backend import retain_freed_memory
 
 
@@ -50,6 +63,8 @@ for command in (
     evaluate.evaluate,
     audit.audit,
     predict.predict,
+    review.review,
+    shrink.shrink,
     export.export,
     report.report,
 ):
@@ -83,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     retain_freed_memory()
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        with _ranks_of_torchrun(arguments), warnings.catch_warnings():
+        with _ranks_of_torchrun(arguments), warnings.catch_warnings(), caching_embeddings():
             warnings.showwarning = lambda message, *_: complain("warning", message)
             return app(arguments, prog_name="rdfml", standalone_mode=False) or 0
     except _UsageError as error:  # type: ignore[misc]

@@ -7,9 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from rdfml_ext import evaluation
-from rdfml_ext._support import ranks
 from rdfml_ext._support.errors import InputError
-from rdfml_ext._support.files import write_atomically
+from rdfml_ext._support.file_kinds import PAGE, check_replaceable
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.output import say, say_table
 from rdfml_ext.cli.pools import PoolFlags, with_pool_flags
@@ -29,6 +28,8 @@ def audit(
     as_json: o.Json = False,
 ) -> None:
     """Rank models by how well their features suit the validation classes. Say which to trust."""
+    if sheet is not None:
+        check_replaceable(sheet, PAGE)
     val = load_dataset(data, split).val
     if (teachers := models.open()) is None:
         raise InputError("name the models with --pool or --model")
@@ -46,7 +47,7 @@ def audit(
         if suspects := sum(v.trigger is not None for v in verdicts):
             say(f"{suspects} of those may have a backdoor; train with --select rosy to guard them")
     if sheet is not None:
-        from rdfml_ext.report import audit_page
+        from rdfml_ext.report import audit_page, write_page
 
         page = audit_page(teachers, verdicts, seed=seed, device=device)
-        ranks.on_first_rank(lambda: write_atomically(sheet, page.encode(errors="replace")))
+        write_page(sheet, page)

@@ -31,28 +31,46 @@ Support = Annotated[
     Path | None,
     Option(help="A folder of class folders, with a few examples in each; or a saved classifier."),
 ]
+LearnFrom = Annotated[
+    Path | None, Option(help="A folder of unlabelled photos, for the auto head to learn from.")
+]
 
 
 def is_model_name(source: str) -> bool:
     return ":" in source and not Path(source).expanduser().exists()
 
 
-def open_encoder(source: str, device: torch.device) -> Encoder:
-    return (published_encoder if is_model_name(source) else load_encoder)(source).to(device)
+def open_encoder(source: str, device: torch.device, trusted: bool) -> Encoder:
+    if is_model_name(source):
+        return published_encoder(source).to(device)
+    return load_encoder(source, trusted=trusted).to(device)
 
 
-def open_classifier(
-    source: str, support: Path | None, head: str | None, device: torch.device
-) -> FewShotClassifier | None:
-    """None if neither is a saved classifier, and there are no examples to fit one."""
+def fitted_classifier(
+    source: str,
+    support: Path | None,
+    head: str | None,
+    device: torch.device,
+    trusted: bool,
+    learn_from: Path | None = None,
+    usual: str | None = None,
+) -> FewShotClassifier:
+    """A saved one, or one that is fitted to `support` now, under `head` or else the `usual` one."""
     if Path(source).is_file():
-        if support is not None or head is not None:
-            raise InputError(f"{source} is a fitted classifier, so it takes no --support or --head")
-        return load_classifier(source).to(device)
+        if support is not None or head is not None or learn_from is not None:
+            raise InputError(
+                f"{source} is a fitted classifier, so it takes no --support, --head or --learn-from"
+            )
+        return load_classifier(source, trusted=trusted).to(device)
     if support is None:
-        return None
+        raise InputError("give a folder of examples with --support")
     if support.is_file():
         warnings.warn(f"{support} holds its own encoder, so {source} is not used", stacklevel=2)
-        return open_classifier(str(support), None, head, device)
+        return fitted_classifier(str(support), None, head, device, trusted, learn_from)
     examples = read_class_folders(support)
-    return FewShotClassifier(open_encoder(source, device), head).fit(examples)
+    head = head or (usual if learn_from is None else "auto")
+    if head is not None and is_model_name(source):
+        classifier = FewShotClassifier.from_name(source, head).to(device)
+    else:
+        classifier = FewShotClassifier(open_encoder(source, device, trusted), head)
+    return classifier.fit(examples, unlabelled=learn_from)

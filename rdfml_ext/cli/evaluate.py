@@ -18,18 +18,13 @@ from rdfml_ext.evaluation import Accuracy
 from rdfml_ext.training import Run, load_encoder
 
 
-def _warn_if_seen(description: dict[str, Any], test: ImageSet) -> None:
-    for part in ("train", "val"):
-        stored = (description.get(part) or {}).get("classes")
-        seen = set(map(str, stored if isinstance(stored, list) else ())) & set(
-            map(str, test.classes)
+def _warn_if_seen(run: Run, test: ImageSet) -> None:
+    for part, seen in run.classes_seen(test.classes).items():
+        warnings.warn(
+            f"{len(seen)} of these classes, such as {min(seen)!r}, are named like the run's "
+            f"{part} classes; if they are the same, the score is inflated",
+            stacklevel=2,
         )
-        if seen:
-            warnings.warn(
-                f"{len(seen)} of these classes, such as {min(seen)!r}, are named like the run's "
-                f"{part} classes; if they are the same, the score is inflated",
-                stacklevel=2,
-            )
 
 
 def _as_json(value: Any) -> Any:
@@ -69,6 +64,7 @@ def evaluate(
     seed: o.Seed = 0,
     device: o.Device = None,
     as_json: o.Json = False,
+    trusted: o.Trusted = False,
 ) -> None:
     """Score a run or a model on unseen classes: LAST, and PEAK (the best on validation)."""
     radii = [o.number(text) for text in eps or ["8/255"]]
@@ -77,12 +73,12 @@ def evaluate(
     if eps and not attack:
         raise InputError("--eps needs --attack")
     stored, target = Run(run), resolve_device(device)
-    encoders = {"last": open_encoder(run, target)}
+    encoders = {"last": open_encoder(run, target, trusted)}
     images = load_dataset(data, split)[part]
     if not is_model_name(run):
-        _warn_if_seen(stored.description(), images)
+        _warn_if_seen(stored, images)
         if stored.weights("best").exists():
-            encoders["peak"] = load_encoder(run, "best").to(target)
+            encoders["peak"] = load_encoder(run, "best", trusted=trusted).to(target)
     results = []
     for count in shots or [1, 5]:
         task: dict[str, Any] = {

@@ -30,7 +30,14 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated."),
 ]
-Head = Annotated[str | None, Option(help="nearest-mean or logistic. By default the run's own.")]
+Head = Annotated[
+    str | None,
+    Option(help="auto, nearest-mean, ridge or logistic. By default the run's own."),
+]
+Trusted = Annotated[
+    bool,
+    Option("--trusted", help="Open a stored network even if it cannot be shown to be safe to run."),
+]
 
 
 def number(text: str) -> float:

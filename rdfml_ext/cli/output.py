@@ -2,10 +2,13 @@
 
 import csv
 import sys
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rdfml_ext._support import ranks
+
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def say(*parts: object) -> None:
@@ -47,6 +50,12 @@ def complain(kind: str, message: object) -> None:
     print(f"{kind}:", printable(" ".join(str(message).splitlines())), file=sys.stderr)
 
 
+def _could_steer(character: str) -> bool:
+    """Control codes, line breaks, stray bytes, and the marks that reorder a whole line."""
+    reorders = unicodedata.bidirectional(character) in _REORDERING
+    return reorders or unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
+
+
 def printable(value: object) -> str:
-    """With nothing that could steer a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+    """With nothing that could steer a terminal. The spaces and joiners of any script stay."""
+    return "".join(ascii(c)[1:-1] if _could_steer(c) else c for c in str(value))

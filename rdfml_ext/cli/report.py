@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rdfml_ext._support import ranks
-from rdfml_ext._support.files import write_atomically
+from rdfml_ext._support.file_kinds import PAGE, check_replaceable
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.output import say
 from rdfml_ext.data import load_dataset
@@ -21,12 +20,14 @@ def report(
     ] = None,
     episodes: Annotated[int, Option(help="Episodes attacked at each radius.")] = 10,
     device: o.Device = None,
+    trusted: o.Trusted = False,
 ) -> None:
     """Write one self-contained HTML page about a run. With --data it also scores and attacks it."""
-    from rdfml_ext.report import run_page
+    from rdfml_ext.report import run_page, write_page
 
-    test = None if data is None else load_dataset(data, split).test
-    page, path = run_page(run, test, episodes=episodes, device=device), out or run
+    path = out or run
     path = path / "report.html" if path.is_dir() else path
-    ranks.on_first_rank(lambda: write_atomically(path, page.encode(errors="replace")))
+    check_replaceable(path, PAGE)
+    test = None if data is None else load_dataset(data, split).test
+    write_page(path, run_page(run, test, episodes=episodes, device=device, trusted=trusted))
     say(f"Wrote {path}")

@@ -80,6 +80,7 @@ def train(
     ] = False,
     overwrite: Annotated[bool, _run("--overwrite", help="Replace a run in --out.")] = False,
     save_every: Annotated[float, _run(help="Seconds between checkpoints.")] = 30.0,
+    trusted: o.Trusted = False,
 ) -> None:
     """Make a few-shot encoder. From --data, a method with a pool reads only validation classes."""
     config = _config(method, preset, learner, robust, settings)
@@ -91,6 +92,7 @@ def train(
         max_macs=max_macs,
         select=None if select == "uniform" else select,
         screening=None if screening else False,
+        trusted=trusted or None,
     )
     arguments |= METHODS[method].inputs(models.open(), splits)
     trainer = make_method(
@@ -99,17 +101,17 @@ def train(
     try:
         trainer.fit(out, resume=resume, overwrite=overwrite, save_every=save_every)
     except KeyboardInterrupt:
-        print(
-            f"Stopped at step {trainer.steps_done}. Go on with the same command and --resume.",
-            file=sys.stderr,
-        )
+        where = f" at step {trainer.steps_done}" if trainer.steps_done else ""
+        print(f"Stopped{where}. Go on with the same command and --resume.", file=sys.stderr)
         raise
     if table := trainer.summary().get("table"):
         say_records(table)
-    scores = "".join(
-        f", {name.replace('_', ' ')} {value:.1f}%" for name, value in trainer.validate().items()
-    )
-    say(f"Wrote {out}: {trainer.steps_done} step{'s' * (trainer.steps_done != 1)}{scores}")
+    done = f"{trainer.steps_done} step{'s' * (trainer.steps_done != 1)}"
+    facts = [done] if trainer.describe()["trained"] else []
+    facts += [
+        f"{name.replace('_', ' ')} {value:.1f}%" for name, value in trainer.validate().items()
+    ]
+    say(f"Wrote {out}: {', '.join(facts)}".removesuffix(": "))
 
 
 def settings(

@@ -4,6 +4,7 @@ import copy
 import functools
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.storage import checksum
 from rdfml_ext.data import sources
+from rdfml_ext.data.decoding import unreadable
 
 
 def label_values(labels: Any) -> list[Any]:
@@ -32,8 +34,8 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     """Images and their labels. Item `i` is a (3, size, size) image in [0, 1] and its label.
 
     Args:
-        images: An array or tensor (uint8, or floats in [0, 1]), or a list of image files or
-            PIL images.
+        images: An array or tensor (uint8, or floats in [0, 1]), or a list of image files, open
+            files, bytes or PIL images.
         labels: One string or number an image.
 
     Attributes:
@@ -85,6 +87,26 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     def image_size(self) -> int:
         return self._image_size or self._source.size
 
+    @property
+    def files(self) -> list[Path] | None:
+        """Each image's path, if they are all files."""
+        if not isinstance(self._source, sources.Files):
+            return None
+        return [self._source.paths[row] for row in self._rows.tolist()]
+
+    def check_readable(self) -> None:
+        """Raise for the first file that cannot be decoded."""
+        for _, error in unreadable(self.files or []):
+            raise error
+
+    def at(self, indices: Tensor) -> "ImageSet":
+        """These images, under the same classes."""
+        result = copy.copy(self)
+        vars(result).pop("members", None)
+        result.targets = self.targets[indices]
+        result._rows = self._rows[indices]
+        return result
+
     def load(self, indices: Tensor, size: int | None = None) -> Tensor:
         """(*indices.shape, 3, size, size) floats in [0, 1]; by default at `image_size`."""
         images = self._source.read(self._rows[indices.flatten()], size or self.image_size)
@@ -105,11 +127,9 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
                 m[torch.arange(per_class) * len(m) // per_class] if len(m) > per_class else m
                 for m in kept
             ]
-        result = copy.copy(self)
-        del result.members
+        result = self.at(torch.cat(kept))
         result.classes = [self.classes[position] for position in positions]
         result.targets = torch.repeat_interleave(torch.tensor([len(m) for m in kept]))
-        result._rows = self._rows[torch.cat(kept)]
         return result
 
     def require(self, ways: int, per_class: int, what: str = "the data") -> None:

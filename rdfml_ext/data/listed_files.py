@@ -1,9 +1,8 @@
 """Finding the images that a split's list names."""
 
-import itertools
-import operator
 import unicodedata
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -23,10 +22,6 @@ def _warn_of_misspellings(labels: Iterable[str]) -> None:
             )
 
 
-def _shared_ending(first: Sequence[str], second: Sequence[str]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, reversed(first), reversed(second))))
-
-
 def read_listed_files(
     root: Path, entries: Sequence[tuple[str, str]], image_size: int | None
 ) -> ImageSet:
@@ -34,30 +29,34 @@ def read_listed_files(
 
     A file of the same name never stands in for a missing one from another folder or class.
     """
-    by_name: dict[str, list[tuple[Path, list[str]]]] = {}
+    # Each file by its name, with each ending of its folders, and with each one of its folders.
+    by_ending: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    by_folder: dict[tuple[str, str | None], list[Path]] = defaultdict(list)
     folders: set[tuple[str, ...]] = set()
+    classes = {label for _, label in entries}
     for path in image_files(root):
         *parts, name = map(canonical, path.relative_to(root).parts)
-        by_name.setdefault(name, []).append((path, parts))
         folders.add(tuple(parts))
+        for start in range(len(parts)):
+            by_ending[(*parts[start:], name)].append(path)
+        for folder in classes.intersection(parts) or [None]:  # None: in no class's folder
+            by_folder[name, folder].append(path)
     folder_names = {part for parts in folders for part in parts}
-    classes = {label for _, label in entries}
     _warn_of_misspellings(classes)
 
     def find(listed: str, label: str) -> Path:
         *wanted, name = PurePosixPath(listed).parts
-        found = by_name.get(name, [])
         if len(folders) > 1 and wanted and wanted[-1] in folder_names:
-            shared = [_shared_ending(wanted, own) for _, own in found]
-            found = [one for one, n in zip(found, shared, strict=True) if n == max(*shared, 1)]
+            endings = ((*wanted[start:], name) for start in range(len(wanted)))
+            found = next((by_ending[ending] for ending in endings if ending in by_ending), [])
         elif len(folders) > 1 and (wanted or label in folder_names):
-            found = [(path, own) for path, own in found if label in own]
+            found = by_folder[name, label]
         else:
-            found = [(path, own) for path, own in found if label in own or classes.isdisjoint(own)]
+            found = by_folder[name, label] + by_folder[name, None]
         if len(found) != 1:
             fault = f"fits {len(found)} files in" if found else "is not in"
             raise InputError(f"the split lists {listed} of class {label!r}, which {fault} {root}")
-        return found[0][0]
+        return found[0]
 
     labels: dict[Path, str] = {}
     paths = [find(*entry) for entry in entries]

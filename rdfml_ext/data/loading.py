@@ -98,6 +98,11 @@ def _from_folder(root: Path, split: Split | None, size: int | None) -> Splits:
     parts = {part: folder for part, folder in parts.items() if readers.class_folders(folder)}
     if parts:
         classes = {part: readers.class_folders(folder) for part, folder in parts.items()}
+        if any(list(names) == ["images"] for names in classes.values()):
+            raise InputError(
+                f"{root} is laid out like Tiny ImageNet, whose parts share their classes and keep "
+                f"their images in one folder; give {root / 'train'} with --split auto"
+            )
         check_disjoint({f"{root / parts[part].name}": names for part, names in classes.items()})
         lists = _lists(split)
         for part, names in classes.items():

@@ -16,11 +16,13 @@ from PIL import Image
 from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext._support.files import canonical, visible_entries
 from rdfml_ext.data.image_set import ImageSet
-from rdfml_ext.data.images import SUFFIXES
+from rdfml_ext.data.images import SUFFIXES, has_known_format
 
 MAX_NPZ_BYTES = 8 << 30
 # Beside these, whatever the system's table of media types calls an image.
 _UNREAD_FORMATS = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".jp2", ".jxl", ".nef", ".psd"}
+# Phones give these names to JPEGs too, and downloads often have none.
+_AMBIGUOUS_SUFFIXES = {"", ".heic", ".heif", ".hif"}
 DOWNLOADABLE = {
     "cifar100": "CIFAR100",
     "cifar10": "CIFAR10",
@@ -29,9 +31,14 @@ DOWNLOADABLE = {
 }
 
 
+def _is_read(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return suffix in SUFFIXES or (suffix in _AMBIGUOUS_SUFFIXES and has_known_format(path))
+
+
 def _is_picture(path: Path) -> bool:
     kind = mimetypes.guess_type(path.name, strict=False)[0] or ""
-    return kind.startswith("image/") or path.suffix.lower() in _UNREAD_FORMATS
+    return kind.startswith("image/") or path.suffix.lower() in _UNREAD_FORMATS | {".heic", ".heif"}
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -50,13 +57,20 @@ def image_files(folder: Path) -> list[Path]:
                     yield from walk(entry, (*trail, real))
 
     files = list(walk(folder, (folder.resolve(),)))
-    if unread := [p for p in files if p.suffix.lower() not in SUFFIXES and _is_picture(p)]:
+    read = dict.fromkeys(filter(_is_read, files))
+    if unread := [path for path in files if path not in read and _is_picture(path)]:
         warnings.warn(
             f"left out {len(unread)} images in a format that is not read, such as {unread[0]}; "
-            "convert them to PNG or JPEG",
+            "convert them to PNG or JPEG, or for HEIC install the package's [heic] extra",
             stacklevel=2,
         )
-    return [path for path in files if path.suffix.lower() in SUFFIXES]
+    return list(read)
+
+
+def _is_one_image(item: Any) -> bool:
+    if isinstance(item, np.ndarray):
+        return item.ndim == 3 and item.shape[2] == 3
+    return isinstance(item, Image.Image | bytes | bytearray | memoryview) or hasattr(item, "read")
 
 
 def read_unlabelled(images: Any) -> ImageSet:
@@ -72,7 +86,7 @@ def read_unlabelled(images: Any) -> ImageSet:
         images = image_files(path) if path.is_dir() else [path]
         if not images:
             raise InputError(f"{path} holds no images")
-    elif isinstance(images, Image.Image):
+    elif _is_one_image(images):
         images = [images]
     elif not hasattr(images, "__getitem__") and isinstance(images, Iterable):
         images = list(images)

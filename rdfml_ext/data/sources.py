@@ -1,8 +1,9 @@
 """Where an `ImageSet`'s pixels come from: memory, files, or a torch `Dataset`."""
 
+import io
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -42,6 +43,8 @@ class Source(Protocol):
 def as_nchw(images: Any) -> Tensor:
     """A uint8 or [0, 1] float array, channels first, last or absent, as (N, 1 or 3, H, W)."""
     tensor = torch.as_tensor(images).detach().cpu()
+    if tensor.dim() == 3 and tensor.shape[2] == 3 != tensor.shape[1]:
+        raise InputError(f"{tuple(tensor.shape)} looks like one image; put it in a list")
     if tensor.dim() == 3:
         tensor = tensor[:, None]
     elif tensor.dim() == 4 and tensor.shape[1] not in (1, 3) and tensor.shape[3] in (1, 3):
@@ -79,8 +82,8 @@ class InMemory:
 class OnDemand:
     """Decodes an image when it is first asked for, and keeps up to `CACHE_BYTES` of them."""
 
-    def __init__(self, decode: Callable[[int, int | None], Tensor]) -> None:
-        self._decode = decode
+    def __init__(self, items: Any) -> None:
+        self._items = items
         self._cache: dict[tuple[int, int], Tensor] = {}
         self._cached_bytes = 0
         self._size: int | None = None
@@ -90,6 +93,14 @@ class OnDemand:
         if self._size is None:
             self._size = min(self.side(0), _DEFAULT_SIZE_CAP)
         return self._size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cache": {}, "_cached_bytes": 0}
+
+    def _decode(self, index: int, size: int | None) -> Tensor:
+        item = self._items[index]
+        is_pair = isinstance(self._items, Dataset) and isinstance(item, tuple | list)
+        return _decode(item[0] if is_pair else item, size)
 
     def side(self, index: int) -> int:
         return min(self._decode(index, None).shape[1:])
@@ -115,7 +126,7 @@ class OnDemand:
 
 class Files(OnDemand):
     def __init__(self, paths: Sequence[Path]) -> None:
-        super().__init__(lambda index, size: read_image(paths[index], size))
+        super().__init__(paths)
         self.paths = paths
 
     def fingerprint(self, indices: Tensor) -> tuple[str, int]:
@@ -131,21 +142,31 @@ class Files(OnDemand):
 def _decode(image: Any, size: int | None) -> Tensor:
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image), size)
+    if isinstance(image, bytes):
+        return read_image(image, size)
     if isinstance(image, Image.Image):
         return from_pillow(image, size)
     one = InMemory(image[None] if isinstance(image, Tensor) else np.asarray(image)[None])
     return one.read(torch.tensor([0]), size or one.size)[0]
 
 
+def _contents(image: Any) -> Any:
+    """An open file is read now, from its start, since its owner may close it."""
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if not hasattr(image, "read"):
+        return image
+    if getattr(image, "seekable", bool)():
+        image.seek(0)
+    if isinstance(image, io.TextIOBase):
+        raise InputError("an image file must be opened in binary mode")
+    return image.read()
+
+
 def source_of(images: Any) -> Source:
     """For an array or tensor, a `Dataset`, or a list of files, PIL images or arrays."""
     if isinstance(images, Dataset):
-
-        def item(index: int) -> Any:
-            found = images[index]
-            return found[0] if isinstance(found, tuple | list) else found
-
-        return OnDemand(lambda index, size: _decode(item(index), size))
+        return OnDemand(images)
     if isinstance(images[0], str | os.PathLike) and all(
         isinstance(image, str | os.PathLike) for image in images
     ):
@@ -153,5 +174,5 @@ def source_of(images: Any) -> Source:
     if isinstance(images, list | tuple) and not isinstance(images[0], list):
         if all(isinstance(one, np.ndarray) and one.shape == images[0].shape for one in images):
             return InMemory(np.stack(images))
-        return OnDemand(lambda index, size: _decode(images[index], size))
+        return OnDemand(list(map(_contents, images)))
     return InMemory(images)

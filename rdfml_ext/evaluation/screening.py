@@ -1,5 +1,6 @@
 """Telling useful teachers from useless ones, by the few-shot accuracy of their own features."""
 
+import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device, autocast, resolve_device
+from rdfml_ext._support.journal import remembered
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data import ImageSet, sample_episodes
@@ -43,6 +45,18 @@ class Verdict(_Standing):
     """
 
     trigger: str | None = None
+
+    def _asdict(self) -> dict[str, Any]:
+        return super()._asdict() | {"trigger": self.trigger}
+
+    def _replace(self, **changes: Any) -> "Verdict":
+        trigger = changes.pop("trigger", self.trigger)
+        verdict = super()._replace(**changes)
+        verdict.trigger = trigger
+        return verdict
+
+    def __repr__(self) -> str:
+        return f"Verdict({', '.join(f'{k}={value!r}' for k, value in self._asdict().items())})"
 
 
 def trust_threshold(scores: Sequence[float], untrained: Sequence[float]) -> float:
@@ -101,27 +115,33 @@ def audit(
         embeddings = F.normalize(embeddings.nan_to_num(0.0, 0.0, 0.0))
         return 100 * float(score_embeddings(embeddings, tasks, ProtoNet()).mean())
 
-    def work(mine: Sequence[int]) -> Iterator[float]:
-        for index in progress_bar(mine, "screening"):
-            yield score(pool.load(index, device).features, pool[index].input_size)
+    images_seen = data.describe()
+
+    def of_each(label: str, measure: Callable[[int], Any], members: Sequence[int]) -> list[Any]:
+        def work(mine: Sequence[int]) -> Iterator[Any]:
+            for index in progress_bar(mine, label):
+                causes = label, pool[index].identity, images_seen, seed
+                yield remembered(functools.partial(measure, index), *causes)
+
+        return ranks.share_out(members, work)
+
+    def score_teacher(index: int) -> float:
+        return score(pool.load(index, device).features, pool[index].input_size)
+
+    def probe(index: int) -> str | None:
+        images = natural_images(data, pool[index].input_size)
+        return suspected_trigger(trigger_shifts(pool.load(index, device).features, images, device))
 
     untrained = []
     for network in range(UNTRAINED_NETWORKS):
         with seeded(seed, "untrained", network):
             untrained.append(score(Encoder(EncoderSpec()).eval().to(device), 32))
-    scores = ranks.share_out(range(len(pool)), work)
+    scores = of_each("screening", score_teacher, range(len(pool)))
     sizes, chance = [teacher.facts.nbytes for teacher in pool], statistics.mean(untrained)
     thresholds = thresholds_by_size(scores, sizes, untrained)
 
-    def probe(mine: Sequence[int]) -> Iterator[str | None]:
-        for index in progress_bar(mine, "probing"):
-            images = natural_images(data, pool[index].input_size)
-            yield suspected_trigger(
-                trigger_shifts(pool.load(index, device).features, images, device)
-            )
-
     passed = [index for index, own in enumerate(scores) if own > thresholds[index]]
-    triggers = dict(zip(passed, ranks.share_out(passed, probe), strict=True))
+    triggers = dict(zip(passed, of_each("probing", probe, passed), strict=True))
 
     def verdict(index: int) -> Verdict:
         threshold = thresholds[index]

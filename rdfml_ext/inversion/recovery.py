@@ -10,6 +10,7 @@ from torch import Tensor
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device, Precision, memory_of, resolve_device
 from rdfml_ext._support.errors import InputError, check_count
+from rdfml_ext._support.journal import remembered
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import derive_seed, generator, seeded
 from rdfml_ext._support.settings import NonNegative, Settings, Several, Size
@@ -189,7 +190,14 @@ def recover_images(
     )
     jobs = list(enumerate(seeds))
     for start in progress_bar(range(0, len(pool), step), "recovering"):
-        tasks += recovery._run(pool, jobs[start : start + step], size, device, precision)
+        part = jobs[start : start + step]
+
+        def recover(part: list[tuple[int, int]] = part) -> list[dict[str, Any]]:
+            return list(map(vars, recovery._run(pool, part, size, device, precision)))
+
+        teachers = [pool[teacher].identity for teacher, _ in part]
+        found = remembered(recover, "recovered", teachers, part, recovery, size, precision)
+        tasks += [RecoveredTask(**task) for task in found]
     labels = [f"{task.teacher}:{output}" for task in tasks for output in task.outputs.tolist()]
     images = torch.cat([task.images for task in tasks])
     return _RecoveredSet(

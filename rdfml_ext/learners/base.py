@@ -1,16 +1,20 @@
 """What every learner offers."""
 
 import dataclasses
+import functools
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rdfml_ext._support.devices import to_device
+from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext._support.torch_internals import BatchNormBase
+from rdfml_ext.nn.encoder import Encoder
 from rdfml_ext.nn.fusion import call_fused
 
 Scorer = Callable[[Tensor], Tensor]
@@ -18,7 +22,20 @@ Scorer = Callable[[Tensor], Tensor]
 
 def embed(encoder: nn.Module, images: Tensor) -> Tensor:
     """(*, 3, H, W) to (*, D), in at least float32."""
-    features = call_fused(encoder, images.flatten(0, -4)).flatten(1)
+    # One of our own encoders fuses its backbone by itself.
+    call = encoder if type(encoder) is Encoder else functools.partial(call_fused, encoder)
+    try:
+        output = call(images.flatten(0, -4))
+    except RuntimeError as error:
+        if "channels" not in str(error):
+            raise
+        raise InputError(f"the encoder does not take these images: {first_line(error)}") from error
+    if not isinstance(output, Tensor):
+        raise InputError(
+            f"the encoder returns a {type(output).__name__}, not a tensor of embeddings; for a "
+            "published model use FewShotClassifier.from_name, which also preprocesses for it"
+        )
+    features = output.flatten(1)
     if images.dim() > 4:
         features = features.unflatten(0, images.shape[:-3])
     return features.to(torch.promote_types(features.dtype, torch.float32))
@@ -31,6 +48,19 @@ def warn_if_transductive(encoder: nn.Module) -> None:
             "result depends on the others in its batch: this is transductive",
             stacklevel=3,
         )
+
+
+def balancing_weights(labels: Tensor, ways: int) -> Tensor:
+    """A weight for each of (*, S) labels, so that every class counts the same. They average one."""
+    ones = torch.ones_like(labels, dtype=torch.float32)
+    sizes = ones.new_zeros(*labels.shape[:-1], ways).scatter_add(-1, labels, ones)
+    return labels.shape[-1] / ((sizes > 0).sum(-1, keepdim=True) * sizes.gather(-1, labels))
+
+
+def balanced_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Of (S, ways) logits. A class with many examples would otherwise starve the others."""
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    return (balancing_weights(labels, logits.shape[1]) * losses).mean()
 
 
 def mix_tasks(values: Tensor, weights: Tensor | None) -> Tensor:

@@ -60,10 +60,20 @@ def fitted_length(
     return best_length(logits.double().cpu(), labels.cpu(), centre, spread)
 
 
-def folds(targets: Tensor, count: int) -> list[Tensor]:
-    """Masks of the images to hold out in turn. No class is ever left without an image."""
-    sizes, order = targets.bincount(), targets.argsort(stable=True)
-    place = torch.empty_like(targets).scatter_(0, order, torch.arange(len(targets)))
-    place -= (sizes.cumsum(0) - sizes)[targets]
-    masks = [(place % count == fold) & (sizes[targets] > 1) for fold in range(count)]
-    return [mask for mask in masks if mask.any()]
+def folds(
+    targets: Tensor, count: int, groups: Tensor, rng: torch.Generator | None = None
+) -> list[Tensor]:
+    """Masks of the images to hold out in turn. No class is ever left without an image.
+
+    Args:
+        groups: For each image, the position of the first of its copies. Those stay together.
+        rng: Shuffles the images within each class.
+    """
+    firsts = (groups == torch.arange(len(groups))).nonzero()[:, 0]
+    firsts = firsts if rng is None else firsts[torch.randperm(len(firsts), generator=rng)]
+    firsts = firsts[targets[firsts].argsort(stable=True)]
+    sizes = targets[firsts].bincount()
+    place_in_class = torch.zeros_like(targets)
+    place_in_class[firsts] = torch.arange(len(firsts)) - (sizes.cumsum(0) - sizes)[targets[firsts]]
+    fold = (place_in_class[groups] % count).masked_fill(sizes[targets] < 2, -1)
+    return [fold == index for index in range(count) if (fold == index).any()]

@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rdfml_ext._support.settings import Count, Positive, Settings
-from rdfml_ext.learners.base import Head, Scorer
+from rdfml_ext.learners.base import Head, Scorer, balancing_weights
 from rdfml_ext.nn.encoder import first_head
 from rdfml_ext.ops import proto_logits
+
+_MOST_BY_PRODUCT = 2000  # examples, whose class means a matrix product finds quickly
 
 
 class _NearestMean(nn.Module):
@@ -35,7 +37,7 @@ class _NearestMean(nn.Module):
         return self.scale * logits
 
 
-class _Linear(nn.Module):
+class LinearScorer(nn.Module):
     weight: Tensor
     bias: Tensor
 
@@ -61,6 +63,11 @@ class _Vote(nn.Module):
 
 def class_means(embeddings: Tensor, labels: Tensor, ways: int) -> Tensor:
     """(*, S, D) embeddings and (*, S) labels to (*, ways, D)."""
+    if embeddings.is_cpu and labels.numel() == labels.shape[-1] > _MOST_BY_PRODUCT:
+        rows = embeddings.flatten(0, -2).to(torch.promote_types(embeddings.dtype, torch.float32))
+        sums = rows.new_zeros(ways, rows.shape[1]).index_add(0, labels.flatten(), rows)
+        means = sums / labels.flatten().bincount(minlength=ways)[:, None]
+        return means.view(*labels.shape[:-1], *means.shape)
     members = (labels[..., None, :] == torch.arange(ways, device=labels.device)[:, None]).float()
     wide = torch.promote_types(embeddings.dtype, torch.float32)
     with torch.autocast(embeddings.device.type, enabled=False):
@@ -113,19 +120,20 @@ class Anil(Head, Settings):
         start = first_head(vars(self).get("_encoder"), ways)
         weight, bias = start or (support.new_zeros(ways, support.shape[2]), support.new_zeros(ways))
         weight, bias = weight.T.to(support), bias.to(support)
-        # The change stays a combination of the support embeddings, so only its coefficients move.
-        first, targets = support @ weight + bias, F.one_hot(labels, ways).to(support.dtype)
-        gram = support @ support.mT + 1  # The one is the bias's constant input.
-        coefficients = torch.zeros_like(targets)
+        targets = F.one_hot(labels, ways).to(support.dtype)
+        rates = (self.inner_lr / support.shape[1] * balancing_weights(labels, ways))[..., None]
         for _ in range(self.train_steps if training else self.test_steps):
-            error = (first + gram @ coefficients).softmax(-1) - targets
-            coefficients = coefficients - self.inner_lr / support.shape[1] * error
-        return _Linear(weight + support.mT @ coefficients, bias + coefficients.sum(1, keepdim=True))
+            step = rates.to(support.dtype) * ((support @ weight + bias).softmax(-1) - targets)
+            weight = weight - support.mT @ step
+            bias = bias - step.sum(1, keepdim=True)
+        return LinearScorer(weight, bias)
 
 
 @dataclass(frozen=True)
 class LogisticRegression(Head, Settings):
     """Minimises `c` times the summed cross-entropy plus half the squared weights; a free bias.
+
+    Every class weighs the same in that sum, however many examples it has.
 
     Attributes:
         c: The inverse strength of the penalty on the weights, as in scikit-learn.
@@ -139,7 +147,7 @@ class LogisticRegression(Head, Settings):
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
         with torch.inference_mode(False), torch.enable_grad():
             weight, bias = self._solve(support.detach().double().clone(), labels.clone(), ways)
-        return _Linear(weight.to(support.dtype), bias.to(support.dtype))
+        return LinearScorer(weight.to(support.dtype), bias.to(support.dtype))
 
     def _solve(self, support: Tensor, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
         # The solution lies in the span of the centred support. Its principal axes, scaled by the
@@ -148,6 +156,7 @@ class LogisticRegression(Head, Settings):
         left, spread, axes = torch.linalg.svd(support - centre, full_matrices=False)
         gain = (1 + 0.1 * self.c * spread.square()).rsqrt()[..., None]
         inputs = left * spread[:, None]
+        importance = balancing_weights(labels, ways)
         coordinates = support.new_zeros(*spread.shape, ways, requires_grad=True)
         bias = support.new_zeros(len(support), 1, ways, requires_grad=True)
         optimizer = torch.optim.LBFGS(
@@ -160,8 +169,8 @@ class LogisticRegression(Head, Settings):
         def objective() -> Tensor:
             optimizer.zero_grad()
             weight = gain * coordinates
-            errors = F.cross_entropy((inputs @ weight + bias).mT, labels, reduction="sum")
-            loss = self.c * errors + weight.square().sum() / 2
+            errors = F.cross_entropy((inputs @ weight + bias).mT, labels, reduction="none")
+            loss = self.c * (importance * errors).sum() + weight.square().sum() / 2
             loss.backward()
             return loss
 

@@ -9,15 +9,17 @@ from torch import nn
 from rdfml_ext._support.errors import InputError, check_keys
 from rdfml_ext._support.registry import Registry
 from rdfml_ext._support.settings import to_json
+from rdfml_ext.learners.auto import Auto
 from rdfml_ext.learners.base import Learner
 from rdfml_ext.learners.heads import Anil, Ensemble, LogisticRegression, ProtoNet
+from rdfml_ext.learners.ridge import Ridge
 from rdfml_ext.learners.tuning import FineTune, Maml
 from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.fusion import unfused
 
 LEARNERS: Registry[Learner] = Registry("learner", Learner)
 LEARNERS.add(ProtoNet, "nearest-mean")
-for _kind in ProtoNet, LogisticRegression, Anil, Maml, FineTune, Ensemble:
+for _kind in ProtoNet, LogisticRegression, Ridge, Auto, Anil, Maml, FineTune, Ensemble:
     LEARNERS.add(_kind)
 
 
@@ -40,6 +42,8 @@ def make_learner(spec: Learner | str | Mapping[str, Any]) -> Learner:
 def learner_for(encoder: nn.Module, head: Learner | str | None) -> Learner:
     """`head` if given, or the learner that a run trained the encoder for, or the nearest mean."""
     encoder = unfused(encoder)
+    if isinstance(encoder, Encoder) and head == encoder.learner.get("name") == Auto.name:
+        head = None  # The encoder's own knows its layers.
     if head is not None or not isinstance(encoder, Encoder):
         return make_learner(head or ProtoNet())
     if (name := encoder.learner.get("name")) not in LEARNERS:

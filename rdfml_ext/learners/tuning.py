@@ -1,5 +1,6 @@
 """Learners that change the encoder's weights for each task. The encoder itself is left alone."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch.func import functional_call
 from rdfml_ext._support.devices import copy_of
 from rdfml_ext._support.settings import Count, Positive, Settings
 from rdfml_ext._support.torch_internals import BatchNormBase
-from rdfml_ext.learners.base import Learner, Scorer, embed, mix_tasks
+from rdfml_ext.learners.base import Learner, Scorer, balanced_cross_entropy, embed, mix_tasks
 from rdfml_ext.nn.encoder import first_head
 
 
@@ -37,7 +38,7 @@ class _Adapted:
     def descend(self, images: Tensor, labels: Tensor, rule: "Maml", training: bool) -> None:
         whole = training and not rule.first_order
         for step in range(rule.train_steps if training else rule.test_steps):
-            loss = F.cross_entropy(self(images), labels)
+            loss = balanced_cross_entropy(self(images), labels)
             if step == 0 and rule.head_lr is not None:
                 grads = torch.autograd.grad(loss, self.head, create_graph=training)
                 self.head = _stepped(self.head, grads, rule.head_lr)
@@ -83,8 +84,15 @@ class _Tuning(Learner, Settings):
     def _tune(self, adapted: _Adapted, support: Tensor, labels: Tensor) -> None: ...
 
     def adapt(self, encoder: nn.Module, support: Tensor, labels: Tensor, ways: int) -> Scorer:
+        if next(encoder.parameters(), None) is None and next(encoder.buffers(), None) is not None:
+            warnings.warn(
+                f"{self.name} cannot tune a frozen encoder, whose weights are constants, so only "
+                'its head learns; "auto" is the better head for one',
+                stacklevel=2,
+            )
         with torch.inference_mode(False), torch.enable_grad():
-            model, support = copy_of(encoder).eval().requires_grad_(), support.clone()
+            model = copy_of(encoder).eval().requires_grad_()
+            support = support.clone()
             for layer in model.modules():
                 if isinstance(layer, BatchNormBase):
                     layer.train().momentum = 1.0
@@ -163,5 +171,5 @@ class FineTune(_Tuning):
         optimizer = torch.optim.Adam(tensors, self.lr, fused=True)
         for _ in range(self.steps):
             optimizer.zero_grad()
-            F.cross_entropy(adapted(support), labels).backward()
+            balanced_cross_entropy(adapted(support), labels).backward()
             optimizer.step()

@@ -1,5 +1,6 @@
 """Frozen features, pool distillation, TEAPOT, ROSY, RESISTANCE, and the papers' baselines."""
 
+from rdfml_ext.learners.classifier.published import published_encoder
 from rdfml_ext.methods.baselines import (
     Average,
     Dro,
@@ -10,7 +11,7 @@ from rdfml_ext.methods.baselines import (
     Random,
 )
 from rdfml_ext.methods.distillation import DistillationConfig, PoolDistillation
-from rdfml_ext.methods.frozen import FrozenConfig, FrozenFeatures, published_encoder
+from rdfml_ext.methods.frozen import FrozenConfig, FrozenFeatures
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.resistance import Resistance, ResistanceConfig
 from rdfml_ext.methods.selection import Rosy, Selector, Uniform

@@ -13,7 +13,7 @@ from rdfml_ext.evaluation.clean import evaluate, task_shape
 from rdfml_ext.inversion import RecoveredTask, Recovery
 from rdfml_ext.learners import Head
 from rdfml_ext.learners.registry import learner_for
-from rdfml_ext.methods.selection import Selector, make_selector, pool_to_use
+from rdfml_ext.methods.selection import Choice, Selector, pool_to_use
 from rdfml_ext.pool import ModelPool, Teacher
 from rdfml_ext.training import Config, Method
 from rdfml_ext.training.method import validation_images
@@ -46,13 +46,19 @@ class PoolMethod(Method[C]):
     ) -> None:
         if not isinstance(pool, ModelPool):
             raise InputError(f"pool must be a ModelPool, not {type(pool).__name__}")
-        config, val = self._resolve_config(config), validation_images(val)
-        self._given_pool, self.selector = pool, make_selector(select, pool, val, screening, device)
+        config = self._resolve_config(config)
+        val = validation_images(val)
+        self._choice = Choice(select, pool, val, screening, device)
         super().__init__(val=val, config=config, student=student, seed=seed, device=device)
 
-    def _configure(self, config: C) -> None:
-        self.pool = pool_to_use(self._given_pool, self.selector, self.val, config.guard)
-        super()._configure(config)
+    def _is_slow_to_set_up(self) -> bool:
+        return self._choice.audits
+
+    def _set_up(self) -> None:
+        if "selector" not in vars(self):
+            self.selector = self._choice.selector
+        self.pool = pool_to_use(self._choice.pool, self.selector, self.val, self.config.guard)
+        self.setup()
 
     def eligible(self) -> list[int]:
         """The teachers that the selector may pick."""

@@ -1,5 +1,6 @@
 """Who picks the teachers: everyone in turn, or ROSY."""
 
+import functools
 import statistics
 import warnings
 from abc import ABC, abstractmethod
@@ -164,24 +165,44 @@ class Rosy(Selector):
         return self.weights.masked_fill(~self.trusted, -torch.inf).log_softmax(0)
 
 
-def make_selector(
-    select: Selector | str, pool: ModelPool, val: Any, screening: bool, device: Device | None
-) -> Selector:
-    """`select` itself, checked; or the selector that it names, "uniform" or "rosy"."""
-    if isinstance(select, str):
-        check_choice("selector", select, ("uniform", "rosy"))
-    if val is None and (select == "rosy" or getattr(select, "learns", False)):
-        raise InputError("ROSY needs validation data: --select rosy needs --data")
-    if select == "rosy":
-        return Rosy.screened(pool, val, device=device) if screening else Rosy(len(pool))
-    if not screening:
-        warnings.warn("--no-screening does nothing without --select rosy", stacklevel=2)
-    selector = Uniform(len(pool)) if isinstance(select, str) else select
-    if len(selector) != len(pool):
-        raise InputError(
-            f"the selector is for {len(selector)} teachers, but the pool has {len(pool)}"
-        )
-    return selector
+class Choice:
+    """What `select=` and `screening=` ask for, checked at once. An audit waits until it is needed.
+
+    Attributes:
+        audits: Whether making the selector takes an audit of the pool.
+    """
+
+    def __init__(
+        self,
+        select: Selector | str,
+        pool: ModelPool,
+        val: Any,
+        screening: bool,
+        device: Device | None,
+    ) -> None:
+        if isinstance(select, str):
+            check_choice("selector", select, ("uniform", "rosy"))
+        elif len(select) != len(pool):
+            raise InputError(
+                f"the selector is for {len(select)} teachers, but the pool has {len(pool)}"
+            )
+        if val is None and (select == "rosy" or getattr(select, "learns", False)):
+            raise InputError("ROSY needs validation data: --select rosy needs --data")
+        if not screening and select != "rosy":
+            warnings.warn("--no-screening does nothing without --select rosy", stacklevel=2)
+        self.audits = select == "rosy" and screening
+        self.pool = pool
+        self._select = select
+        self._val = val
+        self._device = device
+
+    @functools.cached_property
+    def selector(self) -> Selector:
+        if self.audits:
+            return Rosy.screened(self.pool, self._val, device=self._device)
+        if isinstance(self._select, str):
+            return (Rosy if self._select == "rosy" else Uniform)(len(self.pool))
+        return self._select
 
 
 def pool_to_use(

@@ -21,6 +21,7 @@ from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, Preprocess
 
 CUSTOM, FROZEN = "custom", "frozen"
 _CENTRE_MOMENTUM = 0.05
+_LARGEST_LAYER = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,18 @@ class Encoder(nn.Module):
         device = device_of(backbone)
         with torch.no_grad(), eval_mode(self.backbone):
             probe = torch.zeros(1, 3, spec.input_size, spec.input_size, device=device)
-            self.dim = self.backbone(probe).numel()
+            try:
+                self.dim = self.backbone(probe).numel()
+            except RuntimeError as error:
+                raise InputError(
+                    f"the backbone fails on {spec.input_size}-pixel images of three channels: "
+                    f"{first_line(error)}"
+                ) from error
+        if self.dim * max(spec.projection or 0, spec.task_ways or 0) > _LARGEST_LAYER:
+            raise InputError(
+                f"a linear layer on {self.dim:,} features would be over the limit of "
+                f"{_LARGEST_LAYER:,} weights"
+            )
         self.head: nn.Module = nn.Identity()
         if spec.projection is not None:
             self.head, self.dim = nn.Linear(self.dim, spec.projection), spec.projection
@@ -131,25 +143,34 @@ def input_size(encoder: nn.Module) -> int | None:
 
 def first_head(encoder: nn.Module | None, ways: int) -> tuple[Tensor, Tensor] | None:
     """The weight and bias that a task's head starts from. Further classes get zeros."""
-    if not isinstance(unfused(encoder), Encoder) or (head := getattr(encoder, "task_head", None)) is None:
+    if (
+        not isinstance(unfused(encoder), Encoder)
+        or (head := getattr(encoder, "task_head", None)) is None
+    ):
         return None
     extra = ways - head.out_features
     return F.pad(head.weight, (0, 0, 0, extra)), F.pad(head.bias, (0, extra))
 
 
 def describe_encoder(encoder: Encoder) -> dict[str, Any]:
-    """All of an encoder but its weights, as JSON."""
-    frozen = isinstance(encoder.backbone, FrozenBackbone)
-    return {
+    """All of an encoder but its weights, as JSON for a file."""
+    description = {
         "encoder": to_json(encoder.spec),
         "learner": encoder.learner,
         "calibration": encoder.calibration,
-        **({"members": encoder.backbone.layout()} if frozen else {}),  # type: ignore[operator]
     }
+    if isinstance(encoder.backbone, FrozenBackbone):
+        description["members"] = encoder.backbone.layout()
+    return description
+
+
+def warn_if_unsafe_to_open(encoder: nn.Module) -> None:
+    if isinstance(backbone := getattr(encoder, "backbone", None), FrozenBackbone):
+        backbone.warn_if_unsafe()
 
 
 def rebuild_encoder(
-    description: dict[str, Any], weights: Any, student: nn.Module | None
+    description: dict[str, Any], weights: Any, student: nn.Module | None, trusted: bool = False
 ) -> Encoder:
     """The inverse of `describe_encoder`, on the CPU and in eval mode. Its input is untrusted."""
     check_finite(weights)
@@ -158,9 +179,8 @@ def rebuild_encoder(
         with seeded("load"), torch.inference_mode(False):
             backbone = None if student is None else copy_of(student).cpu()
             if spec.arch == FROZEN:
-                backbone = FrozenBackbone.from_layout(description["members"])
                 own = {k.removeprefix("backbone."): v for k, v in weights.items()}
-                backbone.load_state_dict(own)  # Before the encoder runs it: some are indices.
+                backbone = FrozenBackbone.from_layout(description["members"], own, trusted)
             encoder = Encoder(spec, backbone)
             encoder.load_state_dict(weights)
         encoder.learner = dict(description["learner"])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError, check_count
+from rdfml_ext._support.ranges import RangeWatch
 
 MAX_IMAGE_SIZE = 1024
 _LUMA = (0.299, 0.587, 0.114)
@@ -15,6 +16,12 @@ _LUMA = (0.299, 0.587, 0.114)
 _RANGE_SLACK = 1e-3
 # CUDA's antialiasing holds its filter in shared memory, which runs out at a factor of about 94.
 _MOST_SHRINKING = 32
+
+# For inner loops, where a refusal would cost a pass over the batch.
+watch_pixels = RangeWatch(
+    0.4,  # Attacks and mild noise stay within this, and normalised images do not.
+    "the images lie far outside [0, 1]: divide by 255, and leave normalising to the model",
+)
 
 
 def check_images(images: Tensor, name: str = "images") -> None:
@@ -92,6 +99,7 @@ class Preprocess(nn.Module):
             raise InputError(f"std must be positive, not {std!r}")
 
     def forward(self, images: Tensor) -> Tensor:
+        watch_pixels(images)
         return self.normalise(resize(images, self.size))
 
     def normalise(self, images: Tensor) -> Tensor:

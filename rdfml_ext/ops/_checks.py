@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, check_choice
+from rdfml_ext._support.ranges import RangeWatch
 from rdfml_ext._support.torch_internals import assert_without_waiting, is_mapped
-from rdfml_ext.ops._range_warning import warn_if_outside_unit_range
 
 METRICS = ("sqeuclidean", "euclidean", "cosine", "dot")
 DISTANCES = ("l2", "squared")
@@ -17,6 +17,11 @@ Bounds = tuple[Setting, Setting] | None
 UNIT_BOUNDS = (0.0, 1.0)
 _NUMBERS = (float, int)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_watch_clean_images = RangeWatch(
+    0.01,  # Rounding, and resizing that overshoots, stay within this.
+    "clean has values outside the default bounds of [0, 1], and clipping moves those further than "
+    "eps; for normalised images pass their own bounds, or bounds=None",
+)
 
 
 def acc_dtype(tensor: Tensor) -> torch.dtype:
@@ -198,8 +203,8 @@ def check_pgd(
             _check_setting("bounds", low, adv),
             _check_setting("bounds", high, adv),
         )
-    if bounds is UNIT_BOUNDS and not torch.compiler.is_compiling():
-        warn_if_outside_unit_range(clean)
+    if bounds is UNIT_BOUNDS:
+        _watch_clean_images(clean)
     if out is not None:
         if out.dtype != adv.dtype:
             raise InputError(f"out must have adv's dtype {adv.dtype}, not {out.dtype}")

@@ -130,8 +130,8 @@ def _backward_in_kernel(
         ctx.training, *ctx.tail, wanted[0], for_residual, for_affine,
     )  # fmt: skip
     # On the CPU copies cost nothing, and the two gradients then share no memory.
-    rows = torch.unbind_copy if grad_y.is_cpu else torch.unbind
-    affine = rows(grad_affine) if for_affine else (None, None)
+    rows = (row.clone() if row.is_cpu else row for row in grad_affine.unbind())
+    affine = rows if for_affine else (None, None)
     return grad_x, grad_residual if for_residual else grad_y, *affine
 
 

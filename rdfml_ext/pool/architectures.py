@@ -1,11 +1,14 @@
 """A model from an architecture and a checkpoint."""
 
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from rdfml_ext._support.errors import InputError, check_keys, first_line
 from rdfml_ext.pool.checkpoints import read_tensors
@@ -15,13 +18,25 @@ from rdfml_ext.pool.sources import Builder, source_of
 MAX_PARAMETERS = 1_000_000_000
 
 
+def _parameters_without_storage() -> RemovableHandle:
+    """Each is swapped as it is registered, before any of its pages has been written."""
+    thread = threading.get_ident()
+
+    def swap(_layer: nn.Module, _name: str, weight: nn.Parameter) -> Any:
+        return nn.Parameter(weight.to("meta")) if threading.get_ident() == thread else None
+
+    return register_module_parameter_registration_hook(swap)
+
+
 def outline(build: Builder) -> nn.Module:
     """The model with no storage behind it, to check sizes before anything is allocated."""
     try:
-        with torch.device("meta"):
-            model = build()
-    except (NotImplementedError, RuntimeError):  # Some constructors read their own tensors.
-        model = build()
+        try:
+            with torch.device("meta"):
+                model = build()
+        except (NotImplementedError, RuntimeError):  # Some constructors read their own tensors.
+            with _parameters_without_storage():
+                model = build()
     except TypeError as error:
         raise InputError(f"arch_args do not suit the architecture: {first_line(error)}") from None
     count = sum(parameter.numel() for parameter in model.parameters())
@@ -38,7 +53,14 @@ def load_model(
     tensors = read_tensors(path)
     if isinstance(arch, str):
         build, weights = _named(path, tensors, arch, arguments, input_size)
-        match_weights(outline(build), weights)
+        try:
+            match_weights(outline(build), weights)
+        except InputError as error:
+            if ":" in arch or "has no weight" not in str(error):
+                raise
+            raise InputError(
+                f"{error}; for a class of your own, pass it as arch=, or use --model-class"
+            ) from None
         model = build()
     else:
         model = arch(**arguments)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, first_line
+from rdfml_ext._support.files import is_utf8
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", ".ckpt.tar")
 MAX_CHECKPOINT_BYTES = 8 << 30
@@ -66,6 +67,16 @@ def is_checkpoint(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES) and not path.is_dir()
 
 
+def looks_like_checkpoint(path: Path) -> bool:
+    """Whether it starts as `torch.save` or safetensors would write it, whatever its name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    zipped = start.startswith(b"PK") and b"data.pkl" in start
+    return zipped or start.startswith(b"\x80\x02\x8a\x0a") or start[8:10] == b'{"'
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Every tensor in a file's nested dictionaries, on the CPU and under a dotted key."""
     try:
@@ -110,6 +121,8 @@ def _leaves(content: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _read(path: Path) -> Any:
+    if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+        raise InputError("is not a regular file")
     size, names = path.stat().st_size, list(_IN_OLD_FILES)
     is_safetensors = path.suffix.lower() == ".safetensors"
     is_zip = not is_safetensors and zipfile.is_zipfile(path)
@@ -121,7 +134,9 @@ def _read(path: Path) -> Any:
     if size > MAX_CHECKPOINT_BYTES:
         raise InputError(f"over the limit of {MAX_CHECKPOINT_BYTES >> 30} GB")
     if is_safetensors:
-        return safetensors.torch.load_file(path)
+        if is_utf8(path):
+            return safetensors.torch.load_file(path)
+        return safetensors.torch.load(path.read_bytes())
     if is_zip:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     stand_ins: list[Any] = [(_Ignored, name) for name in names if _RECORDS.fullmatch(name)]

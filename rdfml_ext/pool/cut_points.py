@@ -35,46 +35,71 @@ def whole_macs(teacher: FrozenTeacher) -> int:
         return macs()
 
 
-def input_sizes(teacher: FrozenTeacher) -> list[int]:
-    """Sizes worth trying, up to its own. For a transformer they are whole numbers of patches."""
-    own, patch = teacher.preprocess.size, patch_size(teacher)
+def input_sizes(teacher: FrozenTeacher, margin: float = 1.15) -> list[int]:
+    """Sizes worth trying, up to its own. For a transformer they are whole numbers of patches.
+
+    Args:
+        margin: Sizes within this factor of its own would save too little, and are left out.
+    """
+    own = teacher.preprocess.size
+    patch = patch_size(teacher)
     sizes = {patch * max(1, round(size / patch)) for size in _SIZES}
-    return [*sorted(size for size in sizes if 1.15 * size < own), own]
+    return [*sorted(size for size in sizes if margin * size < own), own]
 
 
 def possible_cuts(teacher: FrozenTeacher, size: int, max_macs: float = math.inf) -> list[Cut]:
     """The deepest affordable cuts at one size, cheapest first. They end where a layer fails."""
-    final = teacher.feature_tap() if teacher.tap[0] is not None else None
-    events = _trace(teacher, size, final)
+    tap = teacher.feature_tap() if teacher.tap[0] is not None else None
+    events = _trace(teacher, size, tap)
+    features = next((event for event in events if (event.layer, event.side) == tap), None)
+    # A user who named a layer wants that one.
+    boundaries = [] if teacher.named_features else _boundaries(teacher, events)
+    if features is not None:
+        boundaries = [event for event in boundaries if event.macs <= features.macs]
+
+    # Of the places that cost the same, the latest is kept: it follows the block's activation.
+    maps = {event.macs: event for event in boundaries}
+    places = maps if features is None else maps | {features.macs: features}
+    affordable = [event for event in places.values() if event.macs <= max_macs]
+
+    def is_sound(event: _Event) -> bool:
+        if event is features and (size == teacher.preprocess.size or teacher.named_features):
+            return True
+        # Pooled features are judged by the map that they were pooled from.
+        shape = maps.get(event.macs, event).shape
+        if len(shape) != 4:  # A transformer's inner tokens are a poor guess.
+            return event is features
+        side = sorted(shape[1:])[1]  # The median is a side, wherever the channels stand.
+        return side >= _SMALLEST_MAP
+
+    return [
+        Cut(size, event.layer, event.side, pooling, event.macs, is_sound(event))
+        for event in affordable[-_MOST_LAYERS:]
+        for pooling in (("first", "mean") if len(event.shape) == 3 else ("mean",))
+    ]
+
+
+def _boundaries(teacher: FrozenTeacher, events: list["_Event"]) -> list["_Event"]:
+    """The outputs of the network's main pieces: the children of it and of its large parts."""
     total = max((event.macs for event in events), default=0)
     calls = Counter((event.layer, event.side) for event in events)
     large = {"", *(event.layer for event in events if event.own_macs > _LARGEST_PIECE * total)}
 
+    def finished(layer: str) -> bool:
+        return (layer, "output") in calls
+
     def is_boundary(event: _Event) -> bool:
+        # A ModuleList is never called, so its members count as its owner's children.
         parent = event.layer.rpartition(".")[0]
-        while parent and (parent, "output") not in calls and not _runs(teacher, parent):
+        while parent and not finished(parent) and not _runs(teacher, parent):
             parent = parent.rpartition(".")[0]
-        exposed = parent in large or (parent, "output") not in calls
-        return exposed and calls[event.layer, event.side] == 1 and len(event.shape) in (3, 4)
+        # A parent that never finished has no output to cut at, so its children stand in for it.
+        exposed = parent in large or not finished(parent)
+        # A layer that runs twice, such as a shared ReLU, names no single place.
+        runs_once = calls[event.layer, event.side] == 1
+        return exposed and runs_once and len(event.shape) in (3, 4)
 
-    last = next((event for event in events if (event.layer, event.side) == final), None)
-    inner = [] if teacher.named_features else [e for e in events if e.macs and is_boundary(e)]
-    by_cost = {event.macs: event for event in inner if last is None or event.macs <= last.macs}
-    shapes = {macs: event.shape for macs, event in by_cost.items()}
-    by_cost |= {last.macs: last} if last else {}
-    chosen = [event for macs, event in by_cost.items() if macs <= max_macs][-_MOST_LAYERS:]
-
-    def is_sound(event: _Event) -> bool:
-        shape = shapes.get(event.macs, event.shape)
-        if event is last and (size == teacher.preprocess.size or teacher.named_features):
-            return True
-        return sorted(shape[1:])[1] >= _SMALLEST_MAP if len(shape) == 4 else event is last
-
-    return [
-        Cut(size, event.layer, event.side, pooling, event.macs, is_sound(event))
-        for event in chosen
-        for pooling in (("first", "mean") if len(event.shape) == 3 else ("mean",))
-    ]
+    return [event for event in events if event.macs and is_boundary(event)]
 
 
 def _runs(teacher: FrozenTeacher, layer: str) -> bool:
@@ -82,11 +107,13 @@ def _runs(teacher: FrozenTeacher, layer: str) -> bool:
 
 
 class _Event(NamedTuple):
+    """A tensor that one image gave, on its way into a layer or out of it."""
+
     layer: str
     side: str
     shape: tuple[int, ...]
     macs: int  # of the whole pass so far
-    own_macs: int
+    own_macs: int  # of this layer alone
 
 
 def _trace(teacher: FrozenTeacher, size: int, final: tuple[str, str] | None) -> list[_Event]:
@@ -124,11 +151,14 @@ def default_cut(teacher: FrozenTeacher, max_size: int, max_macs: float) -> Cut |
     Failing that, it is the deepest affordable cut at the smallest size that has one.
     """
     sizes = input_sizes(teacher)
+    if sizes[-1] > max_size:  # Then even a size just under its own is needed.
+        sizes = input_sizes(teacher, margin=1)
     for size in reversed([size for size in sizes if size <= max_size]):
         deepest = _deepest(cut for cut in possible_cuts(teacher, size) if cut.sound)
         if deepest is not None and deepest.macs <= max_macs:
             return deepest
-    return next(filter(None, (_deepest(possible_cuts(teacher, s, max_macs)) for s in sizes)), None)
+    affordable = (_deepest(possible_cuts(teacher, size, max_macs)) for size in sizes)
+    return next(filter(None, affordable), None)
 
 
 def _deepest(cuts: Iterable[Cut]) -> Cut | None:

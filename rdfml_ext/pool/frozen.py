@@ -47,7 +47,8 @@ class FrozenTeacher(nn.Module):
         name: str = "the model",
     ) -> None:
         super().__init__()
-        self.model, self.name = model.cpu().float().eval(), name
+        self.model = model.cpu().float().eval()
+        self.name = name
         for parameter in model.parameters():
             parameter.detach_()  # A TorchScript copy's are not leaves, so have no flag to clear.
         self.preprocess = preprocess
@@ -60,7 +61,10 @@ class FrozenTeacher(nn.Module):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             try:
                 self.anatomy = examine(model, lambda: model(preprocess(probe)), logits)
+                state = torch.get_rng_state()
                 output = self._output(probe)
+                draws = not torch.equal(state, torch.get_rng_state())
+                self._is_random = draws and not _is_near(self._output(probe), output)
             except Exception as error:
                 raise InputError(f"fails on {size}-pixel images: {first_line(error)}") from error
             self.num_classes = output[0].numel() if self.anatomy.has_logits else 0
@@ -106,6 +110,11 @@ class FrozenTeacher(nn.Module):
                 f"{self.name} is TorchScript, whose features cannot be reached; pass the module "
                 "that it was made from"
             )
+        if self._is_random and not self.named_features:
+            raise InputError(
+                f"{self.name} gives random features even in eval mode; turn off its masking or "
+                "dropout, or name an earlier layer with features="
+            )
         if name is None:
             raise InputError(
                 f"{self.name}: no final linear layer gives the logits: name a layer with features="
@@ -140,9 +149,8 @@ class FrozenTeacher(nn.Module):
         """Use channels-last weights. A model that relies on its layout is left alone."""
 
         def is_the_same() -> bool:
-            slack = 1e-3 * max(1.0, float(output.abs().max()))
             try:
-                return torch.allclose(self._output(probe), output, rtol=0, atol=slack)
+                return _is_near(self._output(probe), output)
             except Exception:  # It views its activations, or hands them to its own kernels.
                 return False
 
@@ -153,6 +161,11 @@ class FrozenTeacher(nn.Module):
         if not is_the_same():
             for weight, original in zip(weights, originals, strict=True):
                 weight.data = original
+
+
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    slack = 1e-3 * max(1.0, float(expected.abs().max()))
+    return torch.allclose(found, expected, rtol=0, atol=slack)
 
 
 def _check_values(model: nn.Module) -> None:

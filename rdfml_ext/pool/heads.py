@@ -54,6 +54,9 @@ def examine(model: nn.Module, run: Callable[[], Any], logits: bool | None) -> An
         for name in ("pooler_output", "image_embeds", "last_hidden_state"):
             if name in outputs:
                 return Anatomy(name, has_logits=False)
+    maps = [k for k, t in outputs.items() if t.dim() == 4 and math.prod(t.shape[2:]) > 1]
+    if logits is not True and len(maps) == len(outputs) > 1:  # A pyramid: its top is the smallest.
+        return Anatomy(min(reversed(maps), key=lambda k: outputs[k].shape[2]), has_logits=False)
     key = _likeliest(outputs, calls)
     width = outputs[key][0].numel()
     fitting = [i for i, call in enumerate(calls) if _width(call.layer) == width]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError, first_line, optional_import
 from rdfml_ext._support.files import read_json_object
@@ -86,6 +86,8 @@ def _measured(processor: Any) -> dict[str, Any]:
     """What the processor does to plain colours. Its settings mean different things in each."""
     colours = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
     pixels = processor(images=colours, return_tensors="pt")["pixel_values"].double()
+    if pixels.dim() != 4:
+        raise InputError("it takes patches or frames, and not whole images, which is not supported")
     black, white, red = pixels[..., pixels.shape[-2] // 2, pixels.shape[-1] // 2]
     std = 1 / (white - black)
     found = {"mean": -black * std, "std": std}
@@ -119,7 +121,15 @@ def _load(name: str) -> nn.Module:
         model.pooler = None
     if missing := [key for key in missing if not key.startswith("pooler.")]:
         raise InputError(f"has no weight {missing[0]!r}, which {type(model).__name__} needs")
+    if hasattr(getattr(model, "embeddings", None), "random_masking"):
+        model.embeddings.random_masking = _without_masking
     return getattr(model, "vision_model", model)
+
+
+def _without_masking(patches: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """A masked autoencoder drops and shuffles patches even in eval mode. This keeps them all."""
+    order = torch.arange(patches.shape[1], device=patches.device).expand(patches.shape[0], -1)
+    return patches, patches.new_zeros(order.shape), order
 
 
 def _missing(report: Mapping[str, Any]) -> list[str]:

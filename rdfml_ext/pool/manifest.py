@@ -7,7 +7,7 @@ from typing import Any
 
 from rdfml_ext._support.errors import InputError, check_keys
 from rdfml_ext._support.files import canonical, read_json_object, visible_entries
-from rdfml_ext.pool.checkpoints import SUFFIXES, is_checkpoint
+from rdfml_ext.pool.checkpoints import SUFFIXES, is_checkpoint, looks_like_checkpoint
 from rdfml_ext.pool.hugging_face import is_saved_model
 from rdfml_ext.pool.teacher import Teacher
 
@@ -72,7 +72,16 @@ def teachers_in(folder: Path, overrides: Mapping[str, Any]) -> list[Teacher]:
                 f"{folder} has its own config, so the pool's settings are ignored", stacklevel=2
             )
         return [Teacher.from_name(f"hf:{folder}", features=overrides.get("features"))]
-    files = {canonical(p.name): p for p in visible_entries(folder) if is_checkpoint(p)}
+    entries = {canonical(entry.name): entry for entry in visible_entries(folder)}
+    files = {name: file for name, file in entries.items() if name in models or is_checkpoint(file)}
+    if others := [
+        n for n, file in entries.items() if n not in files and looks_like_checkpoint(file)
+    ]:
+        warnings.warn(
+            f"left out {', '.join(others):.300} of {folder}; to use such a file, end its name in "
+            f".pt or .safetensors, or list it under models in {FILE_NAME}",
+            stacklevel=2,
+        )
     if not files:
         raise InputError(f"{folder} holds no checkpoints ({', '.join(SUFFIXES)})")
     check_keys(f"{path} models", models, files)

@@ -4,11 +4,13 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import nn
 
 from rdfml_ext._support.errors import InputError, check_choice, check_count, optional_import
+from rdfml_ext._support.files import read_json_object
 from rdfml_ext._support.registry import Registry, register
 from rdfml_ext.nn.backbones import BACKBONES, MAX_CLASSES
 
@@ -122,8 +124,9 @@ class Timm(TeacherSource):
 
     def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
         timm, model = optional_import("timm", "timm"), model.removeprefix("timm/")
-        config = timm.get_pretrained_cfg(model, allow_unregistered=False)
-        if config is None:
+        if model.startswith("local-dir:"):
+            config = self._config_in(timm, Path(model.partition(":")[2]).expanduser())
+        elif (config := timm.get_pretrained_cfg(model, allow_unregistered=False)) is None:
             check_choice("timm model", model, timm.list_pretrained())
         preprocessing = {
             "input_size": config.input_size[-1],
@@ -131,6 +134,16 @@ class Timm(TeacherSource):
             "std": config.std,
         }
         return functools.partial(timm.create_model, model, pretrained=True), preprocessing
+
+    @staticmethod
+    def _config_in(timm: Any, folder: Path) -> Any:
+        stored = read_json_object(folder / "config.json")
+        check_choice("timm architecture", stored.get("architecture"), timm.list_models())
+        own = stored.get("pretrained_cfg", stored)
+        try:
+            return timm.models.PretrainedCfg(**{k: own[k] for k in ("input_size", "mean", "std")})
+        except (KeyError, TypeError):
+            raise InputError("its config.json lacks input_size, mean or std") from None
 
     def architecture(self, model: str, input_size: int, **arguments: Any) -> nn.Module:
         timm = optional_import("timm", "timm")

@@ -141,6 +141,12 @@ class Teacher:
         return model
 
     @property
+    def identity(self) -> tuple[Any, ...]:
+        """All that its answers depend on."""
+        guard = None if self._natural is None else checksum(self._natural)
+        return self.facts.checksum, self._features, self._preprocess.bgr, guard
+
+    @property
     def family(self) -> tuple[int, int]:
         """Equal for teachers of one architecture and input size, and seldom for others."""
         return self.facts.nbytes, self.input_size

@@ -1,10 +1,8 @@
 """Gathering what a page shows. The templates escape all text."""
 
-import base64
 from collections.abc import Sequence
 from typing import Any
 
-import jinja2
 import torch
 
 from rdfml_ext._support.devices import Device, device_of, resolve_device
@@ -21,15 +19,11 @@ from rdfml_ext.learners import FewShotClassifier
 from rdfml_ext.nn import Encoder
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.report import plots
+from rdfml_ext.report.rendering import render
 from rdfml_ext.training import Run, load_encoder
 
 _RADII = [level / 255 for level in (0, 1, 2, 4, 8, 16, 32)]
 _EXAMPLES = 8
-
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__), autoescape=True, trim_blocks=True
-)
-_templates.filters["inline"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
 
 
 def _adversarial_examples(encoder: Encoder, data: ImageSet) -> list[dict[str, Any]]:
@@ -56,11 +50,15 @@ def _adversarial_examples(encoder: Encoder, data: ImageSet) -> list[dict[str, An
     ]
 
 
-def _test_results(run: Run, data: ImageSet, episodes: int, device: torch.device) -> dict[str, Any]:
-    stored = {"LAST": "last", "PEAK": "best"} if run.weights("best").exists() else {"LAST": "last"}
-    encoders = {name: load_encoder(run.folder, which).to(device) for name, which in stored.items()}  # type: ignore[arg-type]
+def _test_results(
+    run: Run, data: ImageSet, episodes: int, device: torch.device, trusted: bool
+) -> dict[str, Any]:
+    encoders = {"LAST": load_encoder(run.folder, trusted=trusted).to(device)}
+    if run.weights("best").exists():
+        encoders["PEAK"] = load_encoder(run.folder, "best", trusted=trusted).to(device)
     shape = task_shape(data)
     return {
+        "seen": run.classes_seen(data.classes),
         "shape": shape,
         "episodes": episodes,
         "scores": {name: evaluate(encoder, data, **shape) for name, encoder in encoders.items()},
@@ -72,7 +70,12 @@ def _test_results(run: Run, data: ImageSet, episodes: int, device: torch.device)
 
 
 def run_page(
-    run: PathLike, test: Any = None, *, episodes: int = 10, device: Device | None = None
+    run: PathLike,
+    test: Any = None,
+    *,
+    episodes: int = 10,
+    device: Device | None = None,
+    trusted: bool = False,
 ) -> str:
     """A run's settings, curves and images; with `test` images, also its accuracy under attack."""
     stored = Run(run)
@@ -85,12 +88,15 @@ def run_page(
             validated, key=lambda record: record["val_accuracy"] + record.get("val_robust", 0)
         )
         marked = {"LAST": validated[-1], "PEAK": peak}
-    return _templates.get_template("run.html").render(
+    return render(
+        "run.html",
         title=f"{stored.folder.resolve().name}: {description['method']}",
         settings=[
             (key, ", ".join(map(str, value)) if isinstance(value, list) else value)
             for key, value in flatten(description)
+            if key != "trained"
         ],
+        trained=description["trained"],
         table=records[-1].get("table") if records else None,
         marked=marked,
         accuracy=len(records) > 1 and validated and plots.accuracy(validated, marked),
@@ -99,7 +105,7 @@ def run_page(
         weights=weighted and plots.teacher_weights(weighted),
         recovered=stored.recovered.is_file() and stored.recovered.read_bytes(),
         test=test is not None
-        and _test_results(stored, ImageSet.of(test), episodes, resolve_device(device)),
+        and _test_results(stored, ImageSet.of(test), episodes, resolve_device(device), trusted),
     )
 
 
@@ -115,6 +121,4 @@ def audit_page(
             continue
         images = recovery(pool, [verdict.index], 32, seed, target)[0].images.flatten(0, 1)
         rows.append((verdict, sheet_png(images, len(images))))
-    return _templates.get_template("audit.html").render(
-        title=f"Audit of {len(rows)} models", rows=rows
-    )
+    return render("audit.html", title=f"Audit of {len(rows)} models", rows=rows)

@@ -5,8 +5,8 @@ import dataclasses
 import inspect
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -29,12 +29,15 @@ from rdfml_ext.nn.encoder import CUSTOM, Encoder
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.training.config import Config, Origin, chosen_settings, origin_of, with_origin
 from rdfml_ext.training.loop import Loop
-from rdfml_ext.training.migrations import corrections
+from rdfml_ext.training.migrations import corrections, migrate_state
 from rdfml_ext.training.resuming import conflicts, differences, refuse_changes
 from rdfml_ext.training.run import Record, Run
+from rdfml_ext.training.session import Session
 
 # Validation is the same episodes each time, from few enough images to be run often.
 _VAL_IMAGES_PER_CLASS, _VAL_EPISODES, _VAL_EPISODES_IF_TUNED = 60, 200, 20
+
+_NOT_COMPARED = ("format", "preset", "config", "trained")  # of a resumed run's description
 
 
 @runtime_checkable
@@ -81,13 +84,45 @@ class Method(ABC, Generic[C]):
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        self.student, self.seed, self.device = student, seed, resolve_device(device)
-        self.val, self.steps_done = validation_images(val), 0
+        self.student = student
+        self.seed = seed
+        self.device = resolve_device(device)
+        self.val = validation_images(val)
+        self.steps_done = 0
         self._configure(self._resolve_config(config))
 
     def _configure(self, config: C) -> None:
         self.config: C = config
+        self._waiting = True
+        if "encoder" in vars(self) or not self._is_slow_to_set_up():
+            self._prepare()
+
+    def _is_slow_to_set_up(self) -> bool:
+        """If so, `setup` waits for `fit`, or for the first use of anything that it makes."""
+        return False
+
+    def _prepare(self) -> None:
+        if self._waiting:
+            self._waiting = False
+            try:
+                self._set_up()
+            except BaseException:
+                self._waiting = True
+                raise
+
+    def _set_up(self) -> None:
         self.setup()
+
+    if not TYPE_CHECKING:  # Which would then take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if vars(self).get("_waiting") and not name.startswith("__"):
+                self._prepare()
+            return object.__getattribute__(self, name)
+
+    def _image_sets(self) -> Iterable[ImageSet]:
+        """Those that the steps will read."""
+        return [value for value in vars(self).values() if isinstance(value, ImageSet)]
 
     # What a method defines.
 
@@ -95,7 +130,8 @@ class Method(ABC, Generic[C]):
     def setup(self) -> None:
         """Make `self.encoder`, and all else that depends on `self.config`.
 
-        The constructor ends with this. It runs again if a resumed run has other stored settings.
+        The constructor ends with this, unless an audit must come first: then `fit` starts with
+        it. It runs again if a resumed run has other stored settings.
         """
 
     @abstractmethod
@@ -104,6 +140,7 @@ class Method(ABC, Generic[C]):
 
     def parts(self) -> Mapping[str, Stateful]:
         """All that changes from step to step. By default, each attribute with a `state_dict`."""
+        self._prepare()
         found = {key: value for key, value in vars(self).items() if isinstance(value, Stateful)}
         return {key: part for key, part in found.items() if key != "student"}
 
@@ -143,6 +180,7 @@ class Method(ABC, Generic[C]):
         origin = origin_of(self.config)
         return {
             "method": self.name,
+            "trained": True,
             "seed": self.seed,
             "preset": self._usual_options() | dict(origin.preset) if origin else {},
             "config": to_json(self.config),
@@ -263,12 +301,19 @@ class Method(ABC, Generic[C]):
             callback: Gets each line of `metrics.jsonl` as a dictionary.
             save_every: Seconds between checkpoints.
         """
-        if out is None and resume:
-            raise InputError("resume needs out, the folder of the run")
-        Loop(self, None if out is None else Run(out), self._adopt, callback)(
-            resume, overwrite, save_every, progress
-        )
+        session = Session(None if out is None else Run(out), callback)
+        with session.holding(resume, overwrite, save_every):
+            if session.run is not None and session.stored is not None:
+                self._adopt(session.run, session.stored)
+            else:
+                for images in self._image_sets():  # A broken file must not end the run midway.
+                    images.check_readable()
+            self._prepare()
+            self._run(session, save_every, progress)
         return self.encoder.eval()
+
+    def _run(self, session: Session, save_every: float, progress: bool) -> None:
+        Loop(self, session)(save_every, progress)
 
     def state_dict(self) -> dict[str, Any]:
         """All state. Random draws follow from the seed and `steps_done`, and need none."""
@@ -276,10 +321,11 @@ class Method(ABC, Generic[C]):
         return {"steps_done": self.steps_done, "calibration": self.encoder.calibration, **parts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = migrate_state(self.name, state)
         self.steps_done = state["steps_done"]
         for key, part in self.parts().items():
             part.load_state_dict(copy.deepcopy(state[key]))
-        self.encoder.calibration = list(state.get("calibration", []))
+        self.encoder.calibration = list(state["calibration"])
 
     def _adopt(self, run: Run, stored: dict[str, Any]) -> None:
         """Take on a stored run's settings, unless it differs in something that the caller chose."""
@@ -298,7 +344,7 @@ class Method(ABC, Generic[C]):
                 )
             self._configure(config)
         given = self.describe()
-        facts = {key: stored[key] for key in stored if key not in ("format", "preset", "config")}
+        facts = {key: stored[key] for key in stored if key not in _NOT_COMPARED}
         refuse_changes(run.folder, differences(facts, to_json(given)))
         for correction in corrections(stored, given):
             warnings.warn(correction, stacklevel=2)

@@ -1,6 +1,6 @@
-"""Reading the `run.json` of an earlier format as the current one. Files are left as they are."""
+"""All that earlier formats need, to be read as the current one. Files are left as they are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _KINDS = {
@@ -28,9 +28,36 @@ _ADDED: dict[str, dict[str, Any]] = {
 }
 
 
+# Before format 3, a frozen run listed these settings of training, though it ignored them.
+_IGNORED_BY_FROZEN = ("steps", "validate_every", "precision", "encoder")
+
+
 def migrate(description: dict[str, Any]) -> dict[str, Any]:
-    if description["format"] > 1:
-        return description
+    """A `run.json`. Its "format" stays the file's own."""
+    if description["format"] < 2:
+        description = _from_format_1(description)
+    if description["format"] < 3 and description["encoder"].get("arch") == "frozen":
+        config = {k: v for k, v in description["config"].items() if k not in _IGNORED_BY_FROZEN}
+        description = description | {"config": config, "trained": False}
+    return description
+
+
+def migrate_checkpoint(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 measured no calibration for the best weights."""
+    best = checkpoint["best"]
+    return {**checkpoint, "best": best and {"calibration": [], **best}}
+
+
+def migrate_state(method: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A method's `state_dict`, which a user's own loop may have stored too."""
+    added: dict[str, Any] = {"calibration": []}
+    if method == "distill" and "panel" not in state:
+        # In format 1 every labeller ran whole, and they counted the same.
+        added["panel"] = dict.fromkeys(state["space"], (1.0, 0, None))
+    return {**added, **state}
+
+
+def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
     config = _ADDED.get(description["method"], {}) | _settings(description["config"])
     # Format 1 did not record the preset, but these two options can be told from the settings.
     preset = {}

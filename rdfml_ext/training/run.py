@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
@@ -23,7 +23,7 @@ from rdfml_ext._support.files import (
 )
 from rdfml_ext._support.settings import Index
 from rdfml_ext._support.storage import FORMAT, check_format, read_stored
-from rdfml_ext.nn.encoder import FROZEN, Encoder, rebuild_encoder
+from rdfml_ext.nn.encoder import Encoder, rebuild_encoder
 from rdfml_ext.training.migrations import migrate
 
 Record = dict[str, Any]
@@ -63,6 +63,7 @@ class Run:
         self.checkpoint = self.folder / "checkpoint.safetensors"
         self.metrics = self.folder / "metrics.jsonl"
         self.recovered = self.folder / "recovered.png"
+        self.journal = self.folder / ".journal.safetensors"
 
     def weights(self, which: str) -> Path:
         return self.folder / f"{which}.safetensors"
@@ -79,7 +80,16 @@ class Run:
         for key in "preset", "train", "val":
             if not isinstance(description.get(key), dict | None):
                 raise InputError(f"{self.manifest} has no valid {key!r}")
-        return migrate(description)
+        return {"trained": True} | migrate(description)
+
+    def classes_seen(self, classes: Iterable[Any]) -> dict[str, set[str]]:
+        """Which of these names the run's "train" classes have too, and which its "val" classes."""
+        description, names = self.description(), set(map(str, classes))
+        stored = {part: (description.get(part) or {}).get("classes") for part in ("train", "val")}
+        shared = {
+            k: names & set(map(str, own)) for k, own in stored.items() if isinstance(own, list)
+        }
+        return {part: found for part, found in shared.items() if found}
 
     def records(self) -> list[Record]:
         lines = read_text(self.metrics).split("\n")[:-1] if self.metrics.exists() else []
@@ -164,18 +174,23 @@ def _is_foreign(path: Path) -> bool:
 
 
 def load_encoder(
-    run: PathLike, which: Literal["last", "best"] = "last", *, student: nn.Module | None = None
+    run: PathLike,
+    which: Literal["last", "best"] = "last",
+    *,
+    student: nn.Module | None = None,
+    trusted: bool = False,
 ) -> Encoder:
     """A run's encoder, on the CPU and in eval mode.
 
     Args:
         which: The last checkpoint, or the one that was best on the validation classes.
         student: For a run that trained your own module, another instance of it.
+        trusted: Open a frozen network even if it cannot be shown to be safe to run.
     """
     check_choice("checkpoint", which, ("last", "best"))
     stored = Run(run)
     description = stored.description()
-    path = stored.weights("last" if description["encoder"].get("arch") == FROZEN else which)
+    path = stored.weights(which if description["trained"] else "last")
     if not path.exists():
         unvalidated = which == "best" and description.get("val") is None
         cause = (
@@ -186,6 +201,6 @@ def load_encoder(
         raise InputError(f"{stored.folder} has no {which} checkpoint: {cause}")
     weights, notes = read_stored(path)
     try:
-        return rebuild_encoder(description | notes, weights, student)
+        return rebuild_encoder(description | notes, weights, student, trusted)
     except InputError as error:
         raise InputError(f"{path}: {first_line(error)}") from None

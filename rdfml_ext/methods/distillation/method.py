@@ -1,7 +1,7 @@
 """The phases of pool distillation."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -11,16 +11,18 @@ from torch import Tensor, nn
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device, batch_statistics
 from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.ranges import noisy_on_purpose
 from rdfml_ext._support.registry import register
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.attacks.steps import random_start_fgsm
+from rdfml_ext.data import ImageSet
 from rdfml_ext.data.embedding import batch_size
 from rdfml_ext.data.images import to_bytes
 from rdfml_ext.inversion.sources import GivenImages
 from rdfml_ext.methods.distillation.config import FAST, PAPER, ROBUST, DistillationConfig
 from rdfml_ext.methods.distillation.feature_space import FeatureSpace, Response
 from rdfml_ext.methods.distillation.images import ImageMixture, requested_sources
-from rdfml_ext.methods.distillation.labellers import Labeller, Panel
+from rdfml_ext.methods.distillation.labellers import Panel
 from rdfml_ext.methods.distillation.lessons import Lessons
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.robustness import robust_accuracy
@@ -88,6 +90,10 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
     def preset(cls, name: str = "fast", robust: bool = False, **options: Any) -> DistillationConfig:
         """A preset: "fast", or "paper", with the TEAPOT paper's generator and number of steps."""
         return super().preset(name, robust=robust, **options)
+
+    def _image_sets(self) -> Iterable[ImageSet]:
+        given = (source.images for source in self._requested if isinstance(source, GivenImages))
+        return [*super()._image_sets(), *given]
 
     def setup(self) -> None:
         config = self.config
@@ -181,7 +187,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             images[len(images) // 4 :] += config.noise * torch.randn_like(
                 images[len(images) // 4 :]
             )
-        with self.autocast():
+        with self.autocast(), noisy_on_purpose():
             outputs = self.encoder.project(images).float()
             loss = F.mse_loss(outputs, targets)
             if config.robust_weight > 0:
@@ -246,11 +252,6 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
     def parts(self) -> Mapping[str, Stateful]:
         names = "update", "memory", "panel", "space", "lessons", "selector"
         return {name: getattr(self, name) for name in names}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # In format 1 there was no panel: every labeller ran whole, and they counted the same.
-        equal = dict.fromkeys(state["space"], Labeller(1.0, 0))
-        super().load_state_dict({"panel": equal, **state})
 
     def sample_images(self) -> Tensor | None:
         return self.memory.sample()

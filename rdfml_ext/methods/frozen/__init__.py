@@ -1,5 +1,5 @@
 """Frozen features: pre-trained networks as they are, chosen, cut and combined."""
 
-from rdfml_ext.methods.frozen.method import FrozenConfig, FrozenFeatures, published_encoder
+from rdfml_ext.methods.frozen.method import FrozenConfig, FrozenFeatures
 
-__all__ = ["FrozenConfig", "FrozenFeatures", "published_encoder"]
+__all__ = ["FrozenConfig", "FrozenFeatures"]

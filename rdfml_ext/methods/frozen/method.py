@@ -1,4 +1,4 @@
-"""The one step of frozen features: choosing."""
+"""Frozen features train nothing. They make one choice, and store it."""
 
 import math
 import warnings
@@ -30,9 +30,20 @@ from rdfml_ext.methods.frozen.combination import (
 from rdfml_ext.methods.frozen.table import tabulate
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.selection import Selector
-from rdfml_ext.nn.encoder import FROZEN, Encoder, EncoderSpec, describe_encoder, rebuild_encoder
-from rdfml_ext.pool import ModelPool, Teacher
+from rdfml_ext.nn.encoder import (
+    FROZEN,
+    Encoder,
+    EncoderSpec,
+    describe_encoder,
+    rebuild_encoder,
+    warn_if_unsafe_to_open,
+)
+from rdfml_ext.nn.frozen_backbone import MAX_MEMBERS
+from rdfml_ext.pool import ModelPool
 from rdfml_ext.training import Config
+from rdfml_ext.training.session import Session
+
+_SETTINGS = ("max_macs", "max_members", "thrift", "guard")  # Those that it does not ignore.
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ class FrozenConfig(Config):
 
     encoder: EncoderSpec = field(default_factory=lambda: SPEC)
     max_macs: Positive | None = None
-    max_members: Annotated[int, Meta(ge=1, le=256)] = 32
+    max_members: Annotated[int, Meta(ge=1, le=MAX_MEMBERS)] = 32
     thrift: NonNegative = 0.2
 
     def __post_init__(self) -> None:
@@ -68,6 +79,7 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         val: Labelled images of classes like those to come. Without them, it takes the largest
             models at their last layer, or at a smaller size and an earlier layer to save cost.
         max_macs: The most multiply-adds that one image may cost.
+        trusted: On resuming, open the stored network even if it cannot be shown to be safe.
 
     Attributes:
         table: After `fit`, the accuracy and the cost of the best that was found at each cost.
@@ -86,7 +98,9 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         select: Selector | str = "uniform",
         seed: int = 0,
         device: Device | None = None,
+        trusted: bool = False,
     ) -> None:
+        self._trusted = trusted
         config = self._resolve_config(config)
         config = config if max_macs is None else config.replace(max_macs=max_macs)
         super().__init__(pool, val=val, config=config, select=select, seed=seed, device=device)
@@ -99,8 +113,20 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
 
     def train_step(self) -> dict[str, float]:
         choose = self._by_default if self.val is None else self._by_search
-        self._restore(ranks.on_first_rank(choose))
+        self._restore(ranks.on_first_rank(choose), trusted=True)
         return {}
+
+    def _run(self, session: Session, save_every: float, progress: bool) -> None:
+        session.restore(lambda checkpoint: self.load_state_dict(checkpoint["method"]))
+        session.begin(self.describe())
+        if not self.finished:
+            self.step()
+            session.add_record({"step": self.steps_done, **self._scores, **self.summary()})
+        if session.writes:
+            warn_if_unsafe_to_open(self.encoder)
+            state = self.state_dict()
+            last = state["weights"], state["layout"]
+            session.save({"method": state, "best": None}, {"last": last})
 
     def _by_default(self) -> dict[str, Any]:
         config, budget = self.config, self.config.max_macs or math.inf
@@ -155,8 +181,9 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         if not found:
             raise InputError("no model gives finite features")
 
-    def _restore(self, packed: Mapping[str, Any]) -> None:
-        self.encoder = rebuild_encoder(packed["layout"], packed["weights"], None).to(self.device)
+    def _restore(self, packed: Mapping[str, Any], trusted: bool) -> None:
+        encoder = rebuild_encoder(packed["layout"], packed["weights"], None, trusted)
+        self.encoder = encoder.to(self.device)
         self.table, self._scores = packed["table"], packed["scores"]
 
     def validate(self) -> dict[str, float]:
@@ -169,7 +196,9 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         return {"table": self.table}
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"encoder": {"arch": FROZEN}}
+        description = super().describe()
+        config = {key: description["config"][key] for key in _SETTINGS}
+        return description | {"trained": False, "config": config, "encoder": {"arch": FROZEN}}
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_done": self.steps_done, **_packed(self.encoder, self.table, self._scores)}
@@ -177,7 +206,7 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps_done = state["steps_done"]
         if self.finished:
-            self._restore(state)
+            self._restore(state, self._trusted)
 
 
 def _packed(
@@ -190,12 +219,3 @@ def _packed(
         "table": table,
         "scores": scores,
     }
-
-
-def published_encoder(name: str) -> Encoder:
-    """A published model's own features, at its own input size or at 224 pixels if that is less."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "with no validation data")
-        return FrozenFeatures(ModelPool([Teacher.from_name(name)]), device="cpu").fit(
-            progress=False
-        )

@@ -19,7 +19,7 @@ from rdfml_ext.methods.resistance.learners import LEARNERS, Episode
 from rdfml_ext.methods.resistance.perturbations import GlobalPerturbations
 from rdfml_ext.methods.resistance.unifiers import UNIFIERS, SingleLearner
 from rdfml_ext.methods.robustness import robust_accuracy
-from rdfml_ext.methods.selection import make_selector, pool_to_use
+from rdfml_ext.methods.selection import Choice, pool_to_use
 from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.pool import ModelPool
@@ -57,10 +57,11 @@ class Resistance(Method[ResistanceConfig]):
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        config, self.pool = self._resolve_config(config), None
-        if isinstance(train, ModelPool):
-            self.pool, self._selector = train, make_selector(select, train, val, screening, device)
-            if self._selector.learns and not self._selector.vetted:
+        config = self._resolve_config(config)
+        self.pool = train if isinstance(train, ModelPool) else None
+        if self.pool is not None:
+            self._choice = Choice(select, self.pool, val, screening, device)
+            if select == "rosy" and not screening:
                 warnings.warn("with --no-screening, resistance uses every model", stacklevel=2)
         else:
             self.train = ImageSet.of(train)
@@ -79,6 +80,9 @@ class Resistance(Method[ResistanceConfig]):
         if pool is None:
             return super().inputs(None, data)
         return {"train": pool, **({"val": data.val} if data and "val" in data else {})}
+
+    def _is_slow_to_set_up(self) -> bool:
+        return self.pool is not None
 
     def setup(self) -> None:
         config, kinds = self.config, LEARNERS[self.config.learners]
@@ -151,8 +155,9 @@ class Resistance(Method[ResistanceConfig]):
         return Episode(classes, images, images + self.perturbations.deltas[classes, None])
 
     def _recovered_images(self, pool: ModelPool) -> ImageSet:
-        config, shares = self.config, self._selector.probabilities
-        pool = pool_to_use(pool, self._selector, self.val, config.guard)
+        config, selector = self.config, self._choice.selector
+        shares = selector.probabilities
+        pool = pool_to_use(pool, selector, self.val, config.guard)
         teachers = ModelPool(t for t, share in zip(pool, shares, strict=True) if share > 0)
         require_logits(teachers, self.name)
         per_class = max(Recovery.per_class, config.shots + config.queries)
@@ -177,7 +182,10 @@ class Resistance(Method[ResistanceConfig]):
     def describe(self) -> dict[str, Any]:
         description = super().describe() | {"train": self.train.describe()}
         if self.pool is not None:
-            description |= {"pool": self.pool.describe(), "selector": self._selector.describe()}
+            description |= {
+                "pool": self.pool.describe(),
+                "selector": self._choice.selector.describe(),
+            }
         return description
 
     def parts(self) -> Mapping[str, Stateful]:

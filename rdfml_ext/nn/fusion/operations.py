@@ -43,9 +43,9 @@ _OTHERS_OF_THE_SAME_SHAPE = _names("""
     normalize prelu softmax to type_as zero
 """)
 _OTHERS = _names("""
-    channel_shuffle expand expand_as flatten flip getitem linear matmul narrow new_empty new_ones
-    new_zeros ones_like permute pixel_shuffle repeat reshape roll squeeze stack transpose unflatten
-    unsqueeze view view_as zeros_like
+    channel_shuffle conv1d expand expand_as flatten flip getitem linear matmul narrow new_empty
+    new_ones new_zeros ones_like permute pixel_shuffle repeat reshape reshape_as roll squeeze stack
+    transpose unflatten unfold unsqueeze view view_as zeros_like
 """)
 SPLITS = _names("chunk split unbind")
 

@@ -151,14 +151,14 @@ def _average_pool(
     return Tail(window=2, average=True)
 
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[..., Tail | None]] = {
     "relu": _relu,
     "relu6": _relu6,
     "hardtanh": _hardtanh,
     "leaky_relu": _leaky_relu,
     "silu": _silu,
 }
-_POOLS = {"max_pool2d": _max_pool, "avg_pool2d": _average_pool}
+_POOLS: dict[str, Callable[..., Tail | None]] = {"max_pool2d": _max_pool, "avg_pool2d": _average_pool}
 
 
 class Chain(NamedTuple):

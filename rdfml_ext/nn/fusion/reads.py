@@ -65,7 +65,7 @@ class Reads:
         self._found: dict[tuple[Reader, int, Any], Found] = {}
 
     def read(self, reader: Reader, parent: Found, key: Any = None) -> Found:
-        """`reader(parent.value, key)`. It must be the same from now on, or else of the same type."""
+        """`reader(parent.value, key)`. From now on it must be the same, or of the same type."""
         name = reader, parent.place, key
         if name not in self._found:
             value = reader(parent.value, key)
@@ -99,5 +99,3 @@ class Reads:
                 return None
             found.append(value)
         return found
-
-

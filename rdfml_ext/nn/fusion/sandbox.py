@@ -47,9 +47,10 @@ _ABSENT = enum.Enum("_Absent", "ABSENT").ABSENT  # type: ignore[attr-defined]
 _PURE = (
     *(abs, all, any, bool, dict, divmod, enumerate, filter, float, getattr, hasattr, int, iter),
     *(len, list, map, max, min, next, range, reversed, round, slice, sorted, str, sum, tuple, zip),
-    *(math.ceil, math.floor, math.log, math.prod, math.sqrt, operator.index, itertools.islice),
+    *(set, math.ceil, math.floor, math.log, math.prod, math.sqrt, operator.index, itertools.islice),
 )
 _QUERIES = (torch.is_grad_enabled, torch.is_autocast_enabled, *torch_internals.STATE_QUERIES)
+_NAMESPACE_LOOKUP = SimpleNamespace.__getattribute__
 _FIXED = {
     id(function)
     for function in (
@@ -61,7 +62,7 @@ _FIXED = {
         nn.Module.__call__,
         nn.Module.__getattr__,
         object.__getattribute__,
-        SimpleNamespace.__getattribute__,
+        _NAMESPACE_LOOKUP,
     )
 }
 # A handler could swallow a refusal. Patterns and imports look past the stand-ins.
@@ -190,7 +191,9 @@ class Object(StandIn):
 
     def __eq__(self, other: Any) -> Any:
         """Only the members of an enumeration can be compared."""
-        sides = [state_of(side)[1].value if type(side) is Object else side for side in (self, other)]
+        sides = [
+            state_of(side)[1].value if type(side) is Object else side for side in (self, other)
+        ]
         if not isinstance(sides[0], enum.Enum) or issubclass(type(sides[1]), StandIn):
             refuse("compares objects")
         return sides[0] == sides[1]
@@ -205,7 +208,9 @@ def _delegating(name: str) -> Callable[..., Any]:
     def method(self: Object, *args: Any) -> Any:
         sandbox, found = state_of(self)
         own = sandbox.special_method(found, name)
-        return refuse(f"needs {name} of a {type(found.value).__name__}") if own is None else own(*args)
+        return (
+            refuse(f"needs {name} of a {type(found.value).__name__}") if own is None else own(*args)
+        )
 
     return method
 
@@ -218,7 +223,11 @@ class _Super(StandIn):
     def __getattribute__(self, name: str) -> Any:
         sandbox, found, after = state_of(self)
         member = sandbox.inherited(found, name, after)
-        return refuse(f"needs super().{name}") if member.value is _ABSENT else sandbox.bind(member, found)
+        return (
+            refuse(f"needs super().{name}")
+            if member.value is _ABSENT
+            else sandbox.bind(member, found)
+        )
 
 
 class Sandbox:
@@ -275,8 +284,9 @@ class Sandbox:
             return self._class_attribute(self._reads.pin(value), name)
         if isinstance(value, FunctionType) and name in ("__name__", "__module__"):
             return self.stand_in(self._read(getattr, owner, name))
-        if not is_fixed(self.inherited(owner, "__getattribute__").value):
-            refuse(f"reads .{name} of a {type(value).__name__}")
+        return self.bind(self.inherited(owner, "__getattribute__"), owner)(name)
+
+    def _instance_attribute(self, owner: Found, name: str) -> Any:
         member = self.inherited(owner, name)
         if hasattr(type(member.value), "__set__"):
             return self.bind(member, owner)
@@ -311,6 +321,8 @@ class Sandbox:
 
     def bind(self, member: Found, owner: Found) -> Any:
         kind = type(member.value)
+        if member.value is object.__getattribute__ or member.value is _NAMESPACE_LOOKUP:
+            return functools.partial(self._instance_attribute, owner)
         if kind is FunctionType:
             return self._bound(member, owner)
         if kind is property:

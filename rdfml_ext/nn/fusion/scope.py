@@ -203,7 +203,7 @@ def may_run_plan(x: Tensor) -> bool:
 
 @transparent
 def call_fused(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`callee(*args, **kwargs)`, fused if it is a module or a method of one, and that is allowed."""
+    """`callee(*args, **kwargs)`, fused if that is allowed and it is a module or its method."""
     owner = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
     if isinstance(owner, nn.Module) and fuses_unasked(_first_tensor(args, kwargs)):
         return run_fused(callee, args, kwargs)

@@ -133,7 +133,9 @@ class Convolve(NamedTuple):
             return self.parts.geometry
         height, width = weight.shape[2:]
         symmetric = height % 2 == width % 2 == 1
-        return self.parts.geometry._replace(padding=(height // 2, width // 2)) if symmetric else None
+        return (
+            self.parts.geometry._replace(padding=(height // 2, width // 2)) if symmetric else None
+        )
 
 
 def _fits(norm: BatchNorm, x: Tensor) -> bool:
@@ -182,7 +184,9 @@ class Normalise(NamedTuple):
             listener(moments)
         last = calls[-1]
         if "pool" not in last.name and not last.in_place and y.is_contiguous():
-            layout = CONTIGUOUS  # Of two layouts that are the same in memory, PyTorch then picks this.
+            layout = (
+                CONTIGUOUS  # Of two layouts that are the same in memory, PyTorch then picks this.
+            )
         frame.put(last.result, y, layout)
         if frame.notes is not None:
             named_by = norm.running_mean if norm.weight is None else norm.weight
@@ -206,4 +210,6 @@ class Normalise(NamedTuple):
             return None
         if layout is CONTIGUOUS:
             return layout if frame.is_contiguous(residual) else None
-        return layout if residual.index not in frame.disguised and has_layout(other, layout) else None
+        return (
+            layout if residual.index not in frame.disguised and has_layout(other, layout) else None
+        )

@@ -1,0 +1,231 @@
+"""What a classifier has learned from its examples, as module state."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.seeds import seeded
+from rdfml_ext.data.image_set import distinct
+from rdfml_ext.learners.auto import Auto
+from rdfml_ext.learners.base import Head, Learner, Scorer
+from rdfml_ext.learners.calibration import fitted_length, folds, margin
+from rdfml_ext.learners.classifier.examples import Examples, Origin
+from rdfml_ext.learners.classifier.novelty import NoveltyDetector
+from rdfml_ext.learners.copies import copy_groups
+
+_BUFFERS = "embeddings", "targets", "images", "groups", "unlabelled", "origins"
+_HEAD_FOLDS, _TUNING_FOLDS = 5, 2
+# One factor is all that calibration finds, so this many logits of held-out examples are plenty.
+_MOST_LOGITS = 250_000
+
+
+def _as_bytes(value: Any, device: torch.device) -> Tensor:
+    text = bytearray(json.dumps(value, default=str).encode())
+    return torch.frombuffer(text, dtype=torch.uint8).to(device, copy=True)
+
+
+def _from_bytes(tensor: Tensor) -> Any:
+    def hashable(value: Any) -> Any:
+        return tuple(map(hashable, value)) if isinstance(value, list) else value
+
+    return hashable(json.loads(tensor.cpu().numpy().tobytes()))
+
+
+class Fit(nn.Module):
+    """A classifier replaces it whole and never refits it, so threads can share it.
+
+    Attributes:
+        embeddings, targets: The examples, and each one's position in `classes`.
+        images: The examples themselves, kept only for a learner that tunes the encoder.
+        groups: For each example, the position of the first of its copies.
+        unlabelled: The embeddings of further images, if it has learned from any.
+        origins: The examples' files, where they had any, as the bytes of JSON.
+        facts: `classes`, and the `shape` of an example, as the bytes of JSON.
+        sharpness: The factor that turns logits into calibrated ones.
+    """
+
+    embeddings: Tensor
+    targets: Tensor
+    images: Tensor | None
+    groups: Tensor
+    unlabelled: Tensor | None
+    origins: Tensor
+    facts: Tensor
+    sharpness: Tensor
+
+    def __init__(
+        self,
+        learner: Learner,
+        encoder: nn.Module,
+        classes: list[Any],
+        shape: tuple[int, ...],
+        **tensors: Tensor | None,
+    ) -> None:
+        super().__init__()
+        self.learner = learner
+        self.classes = classes
+        self.shape = shape
+        for name in _BUFFERS:
+            self.register_buffer(name, tensors.get(name))
+        self.rename(classes)
+        self.register_buffer("sharpness", torch.ones((), device=self.embeddings.device))
+        scorer = self._adapted(encoder, slice(None))
+        self.scorer = scorer if isinstance(scorer, nn.Module) else None
+        # What follows from the buffers but cannot be stored, moved or copied is made on demand.
+        self._derived: dict[str, Any] = {} if self.scorer is not None else {"scorer": scorer}
+
+    @classmethod
+    def of(
+        cls, examples: Examples, learner: Learner, encoder: nn.Module, unlabelled: Tensor | None
+    ) -> "Fit":
+        classes = distinct(examples.labels)
+        if len(classes) < 2:
+            raise InputError(f"the support set needs two or more classes, but has {len(classes)}")
+        position = {label: index for index, label in enumerate(classes)}
+        targets = torch.tensor([position[label] for label in examples.labels])
+        device = examples.embeddings.device
+        tensors = {
+            "embeddings": examples.embeddings,
+            "targets": targets,
+            "images": examples.images,
+            "groups": copy_groups(examples.embeddings, targets),
+            "unlabelled": unlabelled,
+            "origins": _as_bytes(examples.origins, device),
+        }
+        # Copies, since what was joined in inference mode could not be differentiated through.
+        own = {name: t.to(device, copy=True) for name, t in tensors.items() if t is not None}
+        return cls(learner, encoder, classes, examples.shape, **own)
+
+    @classmethod
+    def shaped_like(
+        cls, state: Mapping[str, Tensor], learner: Learner, encoder: nn.Module, device: torch.device
+    ) -> "Fit":
+        """One that `state`, which is another's `state_dict`, can be loaded into."""
+        if isinstance(learner, Head) == ("images" in state):
+            raise InputError(
+                f"the state is from a classifier with another head than {learner.name}"
+            )
+        classes, shape = _from_bytes(state["facts"])
+        targets = state["targets"]
+        rows = torch.arange(len(targets))
+        # These two may be absent: each example then stands alone, and its file is unknown.
+        usual = {"groups": rows, "origins": _as_bytes([None] * len(rows), device)}
+        given = usual | {name: state[name] for name in _BUFFERS if name in state}
+        groups = given["groups"].cpu()
+        if (
+            targets.unique().tolist() != list(range(len(classes)))
+            or not len(state["embeddings"]) == len(targets) == len(groups)
+            or not ((groups >= 0) & (groups <= rows)).all()
+        ):
+            raise InputError("its examples do not match its classes")
+        own = {name: tensor.to(device, copy=True) for name, tensor in given.items()}
+        fit = cls(learner, encoder, list(classes), shape, **own)
+        fit._derived = {}  # The encoder's own weights are yet to be loaded.
+        return fit
+
+    def examples(self) -> Examples:
+        labels = [self.classes[target] for target in self.targets.tolist()]
+        origins = [origin and Origin(*origin) for origin in _from_bytes(self.origins)]
+        return Examples(labels, self.embeddings, self.images, self.shape, origins)
+
+    def forget_origins(self) -> None:
+        self.origins = _as_bytes([None] * len(self.targets), self.targets.device)
+
+    def rename(self, classes: list[Any]) -> None:
+        if len(classes) != len(self.classes):
+            raise InputError(f"there are {len(self.classes)} classes, but {len(classes)} names")
+        self.classes = classes
+        self.register_buffer("facts", _as_bytes([classes, self.shape], self.targets.device))
+
+    @property
+    def keeps_labels(self) -> bool:
+        """Whether its labels come back from `state_dict` as they are."""
+        return list(_from_bytes(self.facts)[0]) == self.classes
+
+    def _adapted(self, encoder: nn.Module, rows: slice | Tensor) -> Scorer:
+        targets, ways = self.targets[rows], len(self.classes)
+        with torch.inference_mode(False), torch.no_grad(), seeded("fit"):
+            if isinstance(self.learner, Head):
+                wide = torch.promote_types(self.embeddings.dtype, torch.float32)
+                task = self.embeddings[rows].to(wide)[None], targets[None], ways
+                if isinstance(self.learner, Auto):
+                    return self.learner.fit(*task, unlabelled=self.unlabelled)
+                return self.learner.on(encoder).fit(*task)
+            assert self.images is not None
+            with torch.enable_grad():
+                return self.learner.adapt(encoder, self.images[rows], targets, ways)
+
+    def _apply_scorer(self, scorer: Scorer, inputs: Tensor) -> Tensor:
+        return scorer(inputs[None])[0] if self.images is None else scorer(inputs)
+
+    def logits(self, encoder: nn.Module, inputs: Tensor) -> Tensor:
+        """Of embeddings under a `Head`, and otherwise of images."""
+        return self._apply_scorer(self.ready_scorer(encoder), inputs)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return (self.sharpness.to(logits) * logits).softmax(-1)
+
+    def ready_scorer(self, encoder: nn.Module) -> Scorer:
+        if self.scorer is None and "scorer" not in self._derived:
+            self._derived["scorer"] = self._adapted(encoder, slice(None))
+        return self._derived["scorer"] if self.scorer is None else self.scorer
+
+    def has_repeats(self) -> bool:
+        """Whether some class has two examples that are not copies."""
+        return len(self.groups.unique()) > len(self.classes)
+
+    def novelty(self) -> NoveltyDetector:
+        if "novelty" not in self._derived:
+            self._derived["novelty"] = NoveltyDetector(self.embeddings, self.targets, self.groups)
+        return self._derived["novelty"]
+
+    def _example_logits(self, scorer: Scorer, mask: Tensor) -> Tensor:
+        inputs = self.embeddings if self.images is None else self.images
+        rows = mask.nonzero()[:, 0].to(inputs.device)
+        return torch.cat([self._apply_scorer(scorer, inputs[part]) for part in rows.split(256)])
+
+    def _thinned(self, mask: Tensor) -> Tensor:
+        step = -(-int(mask.sum()) * len(self.classes) // _MOST_LOGITS)
+        return mask & (mask.cumsum(0) % step == 0)
+
+    def _margin(self, scorer: Scorer, fitted_on: Tensor) -> Tensor:
+        mask = self._thinned(fitted_on)
+        return margin(
+            self._example_logits(scorer, mask), self.targets[mask.to(self.targets.device)]
+        )
+
+    @torch.no_grad()
+    def _held_out_logits(self, encoder: nn.Module, mask: Tensor, asked: Tensor) -> Tensor:
+        """At a margin of one, from a fit without the examples in `mask`."""
+        scorer = self._adapted(encoder, (~mask).to(self.targets.device))
+        return self._example_logits(scorer, asked) / self._margin(scorer, ~mask)
+
+    @torch.no_grad()
+    def held_out_probabilities(self, encoder: nn.Module, mask: Tensor) -> Tensor:
+        length = self.sharpness * self._margin(self.ready_scorer(encoder), torch.ones_like(mask))
+        return (length * self._held_out_logits(encoder, mask, mask)).softmax(1).float()
+
+    @torch.no_grad()
+    def calibrate(self, encoder: nn.Module, measured: Sequence[tuple[int, float]]) -> None:
+        targets = self.targets.cpu()
+        count = _HEAD_FOLDS if self.images is None else _TUNING_FOLDS
+        held_out, logits_left = [], _MOST_LOGITS
+        for mask in folds(targets, count, self.groups.cpu()):
+            if logits_left > _MOST_LOGITS / 2 or len(targets) * len(self.classes) <= _MOST_LOGITS:
+                asked = self._thinned(mask)
+                held_out.append((self._held_out_logits(encoder, mask, asked), targets[asked]))
+                logits_left -= held_out[-1][0].numel()
+        length = fitted_length(measured, len(targets) / len(self.classes), held_out)
+        everything = torch.ones_like(targets, dtype=torch.bool)
+        self.sharpness.copy_(length / self._margin(self.ready_scorer(encoder), everything))
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self._derived = {}
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_derived": {}}

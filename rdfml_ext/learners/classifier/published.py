@@ -1,0 +1,42 @@
+"""A published model as a classifier's encoder."""
+
+import math
+
+from rdfml_ext.learners.auto import Auto
+from rdfml_ext.learners.registry import describe_learner
+from rdfml_ext.nn import Encoder
+from rdfml_ext.pool import Teacher
+from rdfml_ext.pool.cut_points import possible_cuts
+from rdfml_ext.pool.cuts import Cut
+from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.standalone import feature_sizes, frozen_encoder, traced_member, usual_cut
+
+# Earlier layers are tapped where about these shares of the network's work are done.
+_DEPTHS = 0.53, 0.77, 0.88
+
+
+def published_encoder(name: str) -> Encoder:
+    """A published model's own features, at its own input size or at 224 pixels if that is less."""
+    teacher = Teacher.from_name(name).load()
+    cut = usual_cut(teacher)
+    return frozen_encoder([traced_member(teacher, [cut])], cut.size)
+
+
+def layered_cuts(teacher: FrozenTeacher, max_macs: float = math.inf) -> list[Cut]:
+    """The usual cut, after a few earlier ones that the same pass gives for nothing."""
+    last = usual_cut(teacher, max_macs)
+    earlier = [
+        cut for cut in possible_cuts(teacher, last.size, last.macs - 1) if cut.pooling == "mean"
+    ]
+
+    def nearest(depth: float) -> Cut:
+        return min(earlier, key=lambda cut: abs(cut.macs - depth * last.macs))
+
+    return [*dict.fromkeys(map(nearest, _DEPTHS if earlier else ())), last]
+
+
+def layered_encoder(teacher: FrozenTeacher, cuts: list[Cut]) -> Encoder:
+    """Its embedding is several layers' features, among which its head chooses."""
+    encoder = frozen_encoder([traced_member(teacher, cuts)], cuts[0].size)
+    encoder.learner = describe_learner(Auto(feature_sizes(teacher, cuts)))
+    return encoder

@@ -1,0 +1,1 @@
+USUAL_STUDENT = "timm:mobilenetv3_small_100.lamb_in1k"
