@@ -5,18 +5,20 @@ import importlib
 import itertools
 import multiprocessing
 import signal
+import warnings
 
 import torch
 import torch.distributed as dist
 from toys import shapes, tiny
 
 import rdfml_ext as rx
+from rdfml_ext.data.embedding_cache import EmbeddingCache
 
 forks = multiprocessing.get_context("forkserver")
 forks.set_forkserver_preload(["rdfml_ext", "torch._dynamo"])
 
 
-def exit_codes(target, *arguments, ranks=None):
+def exit_codes(target, *arguments, ranks=None, seconds=120):
     """Run `target(*arguments)` alone, or on gloo ranks that meet in the file `ranks`."""
     calls = (
         [(_as_rank, (rank, ranks, target, arguments)) for rank in range(2)]
@@ -27,7 +29,7 @@ def exit_codes(target, *arguments, ranks=None):
     for process in processes:
         process.start()
     for process in processes:
-        process.join(120)
+        process.join(seconds)
     return [process.exitcode for process in processes]
 
 
@@ -95,3 +97,31 @@ def bn_loss_over_ranks():
         loss, grad = loss_and_gradient(images, distance=distance)
         own = loss_and_gradient(images[rows], distance=distance, group=dist.group.WORLD)
         torch.testing.assert_close(own, (loss, grad[rows]))
+
+
+def sharded_model_is_the_same():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def gradients(wrap):
+        torch.manual_seed(0)
+        layers = torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU()
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Sequential(*layers))
+        for part in model[1], model:
+            fully_shard(part, mesh=mesh)
+        wrap(model)(torch.rand(2, 3, 8, 8)).sin().sum().backward()
+        return [weight.grad.full_tensor() for weight in model.parameters()]
+
+    mesh = init_device_mesh("cpu", (2,))
+    found, expected = gradients(rx.nn.fuse), gradients(lambda model: model)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def fill_cache(path):
+    """Each rank writes more than the cache holds, and must read back what it has just written."""
+    warnings.simplefilter("error")
+    cache = EmbeddingCache(path, 2**20)
+    for step in range(40):
+        own = {b"%d %d %d" % (dist.get_rank(), step, i): torch.rand(1000) for i in range(10)}
+        cache.put(own)
+        assert all(torch.equal(own[key], found) for key, found in cache.get(list(own)).items())

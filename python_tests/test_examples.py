@@ -1,9 +1,16 @@
+import dataclasses
 import difflib
+import doctest
+import inspect
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
+
+import rdfml_ext as rx
+from rdfml_ext._support.settings import explain
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,6 +33,30 @@ def test_the_tutorial_runs_and_does_what_it_says(tmp_path, monkeypatch):
     assert found["frozen_score"].mean > found["before"].mean + 15
     assert found["answers"] == ["cat", "dog"]
     assert (tmp_path / "pets.onnx").exists()
+
+
+PUBLIC_CLASSES = {
+    name: getattr(module, name)
+    for module in (rx, rx.ops, rx.attacks, rx.inversion, rx.learners, rx.nn)
+    for name in module.__all__
+    if inspect.isclass(getattr(module, name))
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC_CLASSES)
+def test_each_public_class_has_an_example_that_runs(name, pool, data):
+    names = {"dataclasses": dataclasses, "torch": torch, "nn": torch.nn, "rx": rx}
+    text = vars(PUBLIC_CLASSES[name])["__doc__"]
+    names |= {"pool": pool, "data": data, "__name__": "__main__"}
+    example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert (failed, tried > 0) == (0, True)
+
+
+def test_the_config_in_the_guide_to_extending_keeps_its_description():
+    block = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[1]
+    exec(block, found := {"__name__": "__main__"})
+    assert ("margin", 0.5, "How far apart classes are pushed.") in explain(found["MyConfig"]())
 
 
 def test_the_api_reference_describes_every_name_and_the_extension_points():

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
+from PIL import Image
 
 import rdfml_ext as rx
 
@@ -127,3 +128,43 @@ def snapshot(model):
         ],
         {key: tensor.tolist() for key, tensor in model.state_dict().items()},
     )
+
+
+def photo(seed=0, width=64, height=48):
+    coarse = torch.rand(1, 3, 4, 4, generator=torch.Generator().manual_seed(seed))
+    pixels = F.interpolate(coarse, (height, width), mode="bilinear")[0]
+    return Image.fromarray((255 * pixels).byte().permute(1, 2, 0).numpy())
+
+
+def write_photos(folder, images, names):
+    """(N, 3, H, W) images as the files of these names under `folder`."""
+    for image, name in zip(images, names, strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((255 * image).round().byte().permute(1, 2, 0).numpy()).save(folder / name)
+    return folder
+
+
+def clusters(counts, seed, noise=0.6, first=0):
+    """Noisy copies of one 8x8 picture for each class from `first` on, and their labels."""
+    centres = torch.rand(40, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    labels = first + torch.repeat_interleave(torch.tensor(counts))
+    own = torch.rand(len(labels), 3, 8, 8, generator=torch.Generator().manual_seed(seed))
+    return (1 - noise) * centres[labels] + noise * own, labels
+
+
+@rx.register
+class ToyModels(rx.TeacherSource):
+    """Published models that need no download: "toy:8" is a random network of that width."""
+
+    name = "toy"
+
+    def published(self, model):
+        def build():
+            width, layers = int(model), []
+            for channels in 3, width, width:
+                block = torch.nn.Conv2d(channels, width, 3, padding=1), torch.nn.BatchNorm2d(width)
+                layers.append(torch.nn.Sequential(*block, torch.nn.ReLU()))
+            pool = torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten()
+            return torch.nn.Sequential(*layers, *pool, torch.nn.Linear(4 * width, 3))
+
+        return build, {"input_size": 16, "mean": 0.5, "std": 0.25}

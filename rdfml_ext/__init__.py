@@ -1,4 +1,9 @@
-"""Robust, data-free few-shot learning from pools of classifiers, on fused PyTorch kernels."""
+"""Robust, data-free few-shot learning from pools of classifiers, on fused PyTorch kernels.
+
+The examples in the docstrings take `dataclasses`, `torch`, `torch.nn` as `nn` and this package as
+`rx` for granted. In them `pool` is a `ModelPool` of small classifiers, and `data` is what
+`load_dataset` returns.
+"""
 
 from importlib.metadata import version
 

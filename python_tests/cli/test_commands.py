@@ -65,7 +65,11 @@ def test_train_then_evaluate(method, rdfml, folders, pool_folder, tmp_path):
     rdfml("train", method, *source, "--data", folders, "--out", tmp_path, *settings)
     results = json.loads(rdfml("evaluate", tmp_path, "--data", folders, "--episodes", 4, "--json"))
     assert [result["shots"] for result in results] == [1, 5]
-    assert 20 < results[1]["last"]["mean"] <= 100
+    encoder, test = rx.load_encoder(tmp_path), rx.load_dataset(folders).test
+    for result in results:
+        expected = rx.evaluate(encoder, test, shots=result["shots"], episodes=4)
+        assert result["last"] == pytest.approx(expected._asdict())
+    assert results[1]["last"]["mean"] > 20
 
 
 @pytest.mark.parametrize(

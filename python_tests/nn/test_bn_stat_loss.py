@@ -195,3 +195,48 @@ def test_a_replica_of_data_parallel_is_refused():
     layer = seasoned(nn.BatchNorm1d(3))
     with rx.BNStatLoss(layer), pytest.raises(rx.InputError, match="DataParallel"):
         layer._replicate_for_data_parallel()(torch.randn(4, 3))
+
+
+def hooked_moments(model, x):
+    """Each BatchNorm's (2, C) moments, from plain hooks on a plain copy."""
+    found, twin = {}, copy.deepcopy(model)
+    for name, layer in twin.named_modules():
+        if isinstance(layer, nn.BatchNorm2d):
+
+            def hook(_, inputs, name=name):
+                found[name] = torch.stack(torch.var_mean(inputs[0], (0, 2, 3), correction=0)).flip(0)
+
+            layer.register_forward_pre_hook(hook)
+    with rx.use_backend("reference"):
+        twin(x)
+    return found
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+def test_moments_and_their_running_average_match_a_plain_hook(momentum):
+    model, averages = mixed(), {}
+    stats = rx.BNStatLoss(model, momentum=momentum)
+    for step in range(3):
+        x = (torch.randn(4, 3, 16, 16) + step).requires_grad_()
+        expected = 0
+        for name, moments in hooked_moments(model, x).items():
+            if name in averages:
+                moments = momentum * averages[name].detach() + (1 - momentum) * moments
+            averages[name], layer = moments, model.get_submodule(name)
+            targets = torch.stack([layer.running_mean, layer.running_var])
+            expected = expected + (moments - targets).norm(dim=1).sum()
+        with stats:
+            model(x)
+            found = {name: torch.stack(pair) for name, pair in stats.moments().items()}
+            torch.testing.assert_close(found, averages)
+            assert found["0"].requires_grad
+            assert_same_loss(stats.loss(), expected, x)
+
+
+def test_the_moments_of_a_layer_that_ran_twice_are_those_of_both_inputs():
+    layer, x = seasoned(nn.BatchNorm1d(3)), torch.randn(8, 3)
+    with rx.BNStatLoss(model := nn.Sequential(layer, layer)) as stats:
+        model(x)
+        mean, var = stats.moments()["0"]
+    expected = torch.var_mean(torch.cat([x, layer(x)]), 0, correction=0)
+    torch.testing.assert_close((var, mean), expected)

@@ -86,18 +86,22 @@ def test_every_call_that_a_release_took_is_still_taken(stored):
         assert named <= own_named | set(own), name
 
 
-UNFINISHED = HERE / "format-1/methods"
-COMMANDS = json.loads((UNFINISHED / "commands.json").read_text())
+COMMANDS = {
+    f"{file.parts[-3]} {name}": (file.parent, name, command)
+    for file in sorted(HERE.glob("format-*/methods/commands.json"))
+    for name, command in json.loads(file.read_text()).items()
+}
 
 
 @pytest.mark.filterwarnings(
     "ignore:DRO rewards", "ignore:ROSY is rewarded", "ignore:the images that RESISTANCE"
 )
-@pytest.mark.parametrize("name", COMMANDS)
-def test_each_methods_format_1_run_opens_and_resumes_under_its_own_settings(
-    name, tmp_path, monkeypatch
+@pytest.mark.parametrize("case", COMMANDS)
+def test_each_methods_stored_run_opens_and_resumes_under_its_own_settings(
+    case, tmp_path, monkeypatch
 ):
-    monkeypatch.chdir(UNFINISHED)
+    folder, name, command = COMMANDS[case]
+    monkeypatch.chdir(folder)
     expected, run = safetensors.torch.load_file("expected.safetensors"), Run(tmp_path / "run")
     if name in expected:
         scale = expected[name].abs().max().clamp(min=1)  # Rounding goes by a sum's largest terms.
@@ -111,12 +115,30 @@ def test_each_methods_format_1_run_opens_and_resumes_under_its_own_settings(
         kind, "fit", lambda self, *a, fit=kind.fit, **k: used.append((fit(self, *a, **k), self))
     )
     used = []
-    assert main([*COMMANDS[name].split(), f"--out={run.folder}", "--resume"]) == 0
+    assert main([*command.split(), f"--out={run.folder}", "--resume"]) == 0
     [(encoder, method)] = used
-    assert method.config.precision == "auto"
+    assert method.config.precision == "auto" or name.startswith("frozen")  # which ignores it
     assert run.records()[: len(before)] == before
     assert run.records()[-1]["step"] == method.total_steps
     assert torch.equal(rx.load_encoder(run.folder)(expected["images"]), encoder(expected["images"]))
+    # Training amplifies rounding, so only what is chosen or averaged must end as the release did.
+    if name.startswith(("frozen", "average", "random")) and f"{name}, resumed" in expected:
+        torch.testing.assert_close(encoder(expected["images"]), expected[f"{name}, resumed"])
+
+
+@pytest.mark.filterwarnings("ignore:finetune cannot tune")
+@pytest.mark.parametrize(
+    "file", sorted(HERE.glob("format-*/classifiers/*")), ids=lambda path: path.stem
+)
+def test_a_stored_classifier_gives_the_answers_that_it_gave(file, tmp_path):
+    expected = safetensors.torch.load_file(file.parents[1] / "answers.safetensors")
+    images, classifier = expected["images"], rx.load_classifier(file)
+    classifier.save(tmp_path / "again.safetensors")
+    for opened in classifier, rx.load_classifier(tmp_path / "again.safetensors"):
+        found = opened(images), *opened.assess(images, reject=0.3)
+        wanted = [expected[f"{file.stem}: {key}"] for key in ("logits", "probabilities", "unknown")]
+        torch.testing.assert_close(list(found), wanted, rtol=1e-3, atol=1e-4)
+    assert classifier.add(images[:1], "new").classes == [7, "cat", "dog", "new"]
 
 
 @pytest.mark.parametrize("stored", sorted(HERE.glob("format-*")), ids=lambda path: path.name)

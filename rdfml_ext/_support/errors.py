@@ -8,11 +8,28 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """An argument or a file is not what it must be. The message names the cause."""
+    """An argument or a file is not what it must be. The message names the cause.
+
+    Example:
+        >>> try:
+        ...     rx.attacks.PGD(eps=8)
+        ... except rx.InputError as error:
+        ...     print(error)
+        eps is 8, but pixels lie in [0, 1]: did you mean 8/255?
+    """
 
 
 class DivergenceError(RuntimeError):
-    """A loss stopped being finite."""
+    """A loss stopped being finite.
+
+    Example:
+        >>> update = rx.Updater(nn.Linear(1, 1), rx.Optimisation(), steps=10)
+        >>> try:
+        ...     update(torch.tensor(float("nan")), step=0)
+        ... except rx.DivergenceError:
+        ...     print("lower the rate")
+        lower the rate
+    """
 
 
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:

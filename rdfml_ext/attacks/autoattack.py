@@ -31,6 +31,11 @@ class AutoAttack(Attack):
     """The standard ensemble: APGD on cross-entropy, targeted APGD, targeted FAB and Square.
 
     It is untargeted, and needs finite bounds, of whose range `eps` is one share throughout.
+
+    Example:
+        >>> model, images = nn.Flatten(), torch.tensor([[0.52, 0.5, 0.0, 0.0]]).view(1, 1, 2, 2)
+        >>> rx.attacks.AutoAttack(eps=8 / 255)(model, images, torch.tensor([0])).success
+        tensor([True])
     """
 
     def _search(

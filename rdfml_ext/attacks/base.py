@@ -14,6 +14,15 @@ from rdfml_ext.ops._checks import Bounds, Setting
 
 
 class AttackResult(NamedTuple):
+    """The images that an attack found, and whether each met its goal.
+
+    Example:
+        >>> images, labels = torch.rand(3, 1, 2, 2), torch.tensor([0, 1, 2])
+        >>> adversarial, success = rx.attacks.PGD(eps=1.0)(nn.Flatten(), images, labels)
+        >>> success.tolist()
+        [True, True, True]
+    """
+
     adversarial: Tensor  # like the images, within eps of them and within the bounds
     success: Tensor  # like labels: the model gets this one wrong or, with a target, says the target
 
@@ -52,6 +61,12 @@ class Attack(ABC):
         eps: A number, or a tensor that broadcasts to the images, such as `8 / 255 / std`.
         norm: "linf" or "l2".
         bounds: The (low, high) of the images' values, each a number or such a tensor; or None.
+
+    Example:
+        >>> attacks = {"pgd": rx.attacks.PGD(eps=0.5, norm="l2", steps=2)}
+        >>> found = rx.evaluate_robustness(nn.Flatten(), data.test, attacks=attacks, episodes=2)
+        >>> found.worst.mean <= found.clean.mean
+        True
     """
 
     eps: Setting = 8 / 255

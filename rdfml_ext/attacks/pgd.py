@@ -24,6 +24,11 @@ class PGD(Attack):
         step_size: By default eps / 4, or more if the steps could not otherwise cross the ball.
         loss_fn: Maps (logits, labels) to a loss for each image, to be ascended in place of `loss`.
             With a target it gets that instead of the labels, and is descended.
+
+    Example:
+        >>> model, images = nn.Flatten(), torch.tensor([[0.52, 0.5, 0.0, 0.0]]).view(1, 1, 2, 2)
+        >>> rx.attacks.PGD(eps=8 / 255)(model, images, torch.tensor([0])).success
+        tensor([True])
     """
 
     steps: int = 20
@@ -168,7 +173,13 @@ class PGD(Attack):
 
 @dataclass(frozen=True)
 class CW(PGD):
-    """PGD on the Carlini-Wagner margin: the best wrong logit less the right one."""
+    """PGD on the Carlini-Wagner margin: the best wrong logit less the right one.
+
+    Example:
+        >>> model, images = nn.Flatten(), torch.tensor([[0.52, 0.5, 0.0, 0.0]]).view(1, 1, 2, 2)
+        >>> rx.attacks.CW(eps=8 / 255)(model, images, torch.tensor([0])).success
+        tensor([True])
+    """
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         true, others = _split_logits(logits, labels)

@@ -20,7 +20,14 @@ _BISECTIONS = 50
 
 
 class Certificates(NamedTuple):
-    """For each image, the smoothed model's class or -1 for an abstention, and its L2 radius."""
+    """For each image, the smoothed model's class or -1 for an abstention, and its L2 radius.
+
+    Example:
+        >>> images = torch.tensor([1.0, 0.0]).view(1, 1, 1, 2)
+        >>> classes, radii = rx.attacks.certify(nn.Flatten(), images, sigma=0.25, samples=500)
+        >>> int(classes[0]), bool(radii[0] > 0.3)
+        (0, True)
+    """
 
     classes: Tensor
     radii: Tensor

@@ -41,6 +41,10 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     Attributes:
         classes: The distinct labels, sorted.
         targets: (N,) int64, each image's position in `classes`.
+
+    Example:
+        >>> rx.ImageSet(torch.rand(4, 3, 8, 8), ["cat", "dog"] * 2)
+        ImageSet(4 images, 2 classes)
     """
 
     def __init__(self, images: Any, labels: Any, *, image_size: int | None = None) -> None:

@@ -17,7 +17,12 @@ from rdfml_ext.nn.generator import ConditionalGenerator
 
 @runtime_checkable
 class ImageModel(Protocol):
-    """What `Recovery` needs of a parameterisation: Adam's settings, and a module to optimise."""
+    """What `Recovery` needs of a parameterisation: Adam's settings, and a module to optimise.
+
+    Example:
+        >>> isinstance(rx.inversion.PyramidImages(), rx.inversion.ImageModel)
+        True
+    """
 
     @property
     def steps(self) -> int: ...
@@ -42,6 +47,11 @@ class PyramidImages(Settings):
     Attributes:
         steps, lr, betas: Adam's settings.
         noise, weights: Each grid's initial deviation and its weight in the sum, coarse to fine.
+
+    Example:
+        >>> painter = rx.inversion.PyramidImages().build(torch.tensor([0, 1]), size=32)
+        >>> painter().shape
+        torch.Size([2, 3, 32, 32])
     """
 
     name = "pyramid"
@@ -110,6 +120,11 @@ class GeneratorImages(Settings):
     Attributes:
         steps, lr, betas: Adam's settings.
         width, noise_dim: The channels of its last layer, and the size of its noise.
+
+    Example:
+        >>> painter = rx.inversion.GeneratorImages(width=8).build(torch.tensor([0, 1]), size=32)
+        >>> painter().shape
+        torch.Size([2, 3, 32, 32])
     """
 
     name = "generator"

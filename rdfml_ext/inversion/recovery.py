@@ -31,6 +31,15 @@ _SEED_GROUP = 16  # `recover_images` derives a seed for each so many teachers.
 
 @dataclass(frozen=True)
 class RecoveredTask:
+    """Images of some of one teacher's classes.
+
+    Example:
+        >>> recovery = rx.inversion.Recovery(rx.inversion.PyramidImages(steps=2), per_class=3)
+        >>> [task] = recovery(pool, teachers=[0], size=32, seed=0, device=torch.device("cpu"))
+        >>> task.images.shape
+        torch.Size([5, 3, 3, 32, 32])
+    """
+
     teacher: int  # its index in the pool
     outputs: Tensor  # (ways,) which of the teacher's classes were recovered
     images: Tensor  # (ways, per_class, 3, size, size) uint8, on the CPU
@@ -49,6 +58,11 @@ class Recovery(Settings):
         stack: On a GPU, how many teachers of one shape are inverted as one network. None is as
             many as half of its memory holds.
         cuda_graph: On a GPU, replay the step as a CUDA graph, if it can be captured.
+
+    Example:
+        >>> recovery = rx.inversion.Recovery(rx.inversion.PyramidImages(steps=2), per_class=3)
+        >>> rx.recover_images(rx.ModelPool([pool[0]]), recovery)
+        ImageSet(15 images, 5 classes)
     """
 
     images: ImageModel = field(default_factory=PyramidImages)

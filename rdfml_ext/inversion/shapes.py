@@ -25,7 +25,12 @@ _COLOUR_JITTER = (0.6, 0.2, 0.2)
 
 @register
 class Shapes(ImageSource):
-    """Costs next to nothing and asks nothing of a teacher, so it suits large and headless ones."""
+    """Costs next to nothing and asks nothing of a teacher, so it suits large and headless ones.
+
+    Example:
+        >>> rx.inversion.Shapes().draw(2, 32, torch.Generator()).shape
+        torch.Size([2, 3, 32, 32])
+    """
 
     name = "shapes"
 

@@ -15,6 +15,14 @@ class ImageSource(ABC):
     """Gives distillation its images. Decorate a subclass with `register` to let `--images` name it.
 
     A source that is named is made with no arguments.
+
+    Example:
+        >>> class Noise(rx.ImageSource):
+        ...     name = "noise"
+        ...
+        ...     def draw(self, count, size, rng):
+        ...         return torch.rand(count, 3, size, size, generator=rng)
+        >>> method = rx.PoolDistillation(pool, images=Noise())
     """
 
     name: ClassVar[str]

@@ -80,6 +80,13 @@ class Learner(ABC):
 
     Attributes:
         name: What runs store and users type. By default it is the class's name.
+
+    Example:
+        >>> class Indifferent(rx.learners.Learner):
+        ...     def adapt(self, encoder, support, labels, ways):
+        ...         return lambda images: torch.zeros(len(images), ways)
+        >>> print(rx.evaluate(nn.Flatten(), data.test, head=Indifferent(), episodes=2))
+        20.0 ± 0.0
     """
 
     name: ClassVar[str]
@@ -115,7 +122,15 @@ class Learner(ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Head(Learner):
-    """A learner that leaves the encoder alone, so that each image need be embedded only once."""
+    """A learner that leaves the encoder alone, so that each image need be embedded only once.
+
+    Example:
+        >>> class Dot(rx.learners.Head):
+        ...     def fit(self, support, labels, ways, *, training=False):
+        ...         sums = support.mT @ nn.functional.one_hot(labels, ways).float()
+        ...         return lambda query: query @ sums
+        >>> accuracy = rx.evaluate(nn.Flatten(), data.test, head=Dot(), episodes=2)
+    """
 
     @abstractmethod
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:

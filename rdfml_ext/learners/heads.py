@@ -81,6 +81,12 @@ class ProtoNet(Head, Settings):
     Attributes:
         metric: The distance to a class's mean.
         scale: Multiplies the logits, and so only affects training.
+
+    Example:
+        >>> support, labels = torch.eye(4)[None], torch.tensor([[0, 1, 0, 1]])
+        >>> score = rx.learners.ProtoNet().fit(support, labels, ways=2)
+        >>> score(support).argmax(-1)
+        tensor([[0, 1, 0, 1]])
     """
 
     name = "protonet"
@@ -104,6 +110,12 @@ class Anil(Head, Settings):
     Attributes:
         inner_lr: The size of those steps.
         train_steps, test_steps: How many are taken in training, and afterwards.
+
+    Example:
+        >>> support, labels = torch.eye(4)[None], torch.tensor([[0, 1, 0, 1]])
+        >>> score = rx.learners.Anil(inner_lr=1.0).fit(support, labels, ways=2)
+        >>> score(support).argmax(-1)
+        tensor([[0, 1, 0, 1]])
     """
 
     name = "anil"
@@ -138,6 +150,12 @@ class LogisticRegression(Head, Settings):
     Attributes:
         c: The inverse strength of the penalty on the weights, as in scikit-learn.
         iterations: The most that L-BFGS takes.
+
+    Example:
+        >>> support, labels = torch.eye(4)[None], torch.tensor([[0, 1, 0, 1]])
+        >>> score = rx.learners.LogisticRegression(c=10.0).fit(support, labels, ways=2)
+        >>> score(support).argmax(-1)
+        tensor([[0, 1, 0, 1]])
     """
 
     name = "logistic"
@@ -185,6 +203,12 @@ class Ensemble(Head, Settings):
 
     Attributes:
         scale: Multiplies the logits of each.
+
+    Example:
+        >>> support, labels = torch.eye(4)[None], torch.tensor([[0, 1, 0, 1]])
+        >>> score = rx.learners.Ensemble().fit(support, labels, ways=2)
+        >>> score(support).argmax(-1)
+        tensor([[0, 1, 0, 1]])
     """
 
     name = "ensemble"

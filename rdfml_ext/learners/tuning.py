@@ -117,6 +117,12 @@ class Maml(_Tuning):
         first_order: Whether training leaves out the second derivatives, which is far cheaper.
         head_lr: If given, the first step moves the head alone, and has this size. Training always
             differentiates through that step, which takes no second derivative of the encoder.
+
+    Example:
+        >>> images, labels = torch.eye(4).view(4, 1, 2, 2), torch.tensor([0, 1, 0, 1])
+        >>> score = rx.learners.Maml(inner_lr=0.5).adapt(nn.Flatten(), images, labels, ways=2)
+        >>> score(images).argmax(1)
+        tensor([0, 1, 0, 1])
     """
 
     name = "maml"
@@ -157,6 +163,12 @@ class FineTune(_Tuning):
 
     Attributes:
         lr, steps: Adam's rate, and how many steps it takes on each support set.
+
+    Example:
+        >>> images, labels = torch.eye(4).view(4, 1, 2, 2), torch.tensor([0, 1, 0, 1])
+        >>> score = rx.learners.FineTune(steps=5).adapt(nn.Flatten(), images, labels, ways=2)
+        >>> score(images).argmax(1)
+        tensor([0, 1, 0, 1])
     """
 
     name = "finetune"

@@ -30,6 +30,18 @@ class PoolMethod(Method[C]):
             are never trained on.
         select: Who picks the teachers: "uniform", "rosy" or a `Selector`.
         screening: Whether "rosy" starts from an audit of the pool, and guards its teachers.
+
+    Example:
+        >>> class Picker(rx.PoolMethod):
+        ...     name, presets = "picker", {"fast": rx.Config()}
+        ...
+        ...     def setup(self):
+        ...         self.encoder = self.new_encoder()
+        ...
+        ...     def train_step(self):
+        ...         return {"teachers": len(self.select(2))}
+        >>> Picker(pool).step()
+        {'teachers': 2}
     """
 
     def __init__(

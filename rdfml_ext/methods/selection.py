@@ -30,6 +30,12 @@ class Selector(ABC):
     Attributes:
         learns: Whether `update` does anything, and a reward is worth measuring.
         vetted: Whether every teacher that it can pick has passed an audit.
+
+    Example:
+        >>> class Fixed(rx.Selector):
+        ...     probabilities = torch.tensor([0.75, 0.25])
+        >>> sorted(Fixed(2).select(4))
+        [0, 0, 0, 1]
     """
 
     learns = False
@@ -89,6 +95,13 @@ class Rosy(Selector):
         size: The number of teachers.
         lr: Adam's rate.
         momentum: Of the moving average of rewards that serves as the baseline.
+
+    Example:
+        >>> selector = rx.Rosy(3)
+        >>> selector.update([0], reward=0.5)
+        >>> selector.update([1], reward=0.9)
+        >>> int(selector.probabilities.argmax())
+        1
     """
 
     learns = True

@@ -22,6 +22,20 @@ class Backbone(nn.Module):
 
     A subclass is called as `cls(width, input_size=size)`, and maps normalised images to features.
     To serve as a teacher too, it also takes `num_classes`, and then gives that many logits.
+
+    Example:
+        >>> @rx.register
+        ... class Patches(rx.nn.Backbone):
+        ...     name = "patches"
+        ...
+        ...     def __init__(self, width, *, input_size):
+        ...         super().__init__()
+        ...         self.conv = nn.Conv2d(3, width, 16, stride=16)
+        ...
+        ...     def forward(self, x):
+        ...         return self.conv(x).flatten(1)
+        >>> rx.nn.Encoder(rx.EncoderSpec("patches", width=5)).dim
+        20
     """
 
     name: ClassVar[str]
@@ -44,6 +58,10 @@ class Conv4(Backbone):
     Args:
         width: The channels of every block, or of each of the four.
         num_classes: The size of a linear classifier on top; None gives the features.
+
+    Example:
+        >>> rx.nn.Conv4(32, num_classes=5)(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 5])
     """
 
     name = "conv4"
@@ -113,7 +131,12 @@ class _Residual(nn.Module):
 
 @register
 class ResNet12(Backbone):
-    """Four residual blocks of 1, 2.5, 5 and 10 times `width` channels, averaged over space."""
+    """Four residual blocks of 1, 2.5, 5 and 10 times `width` channels, averaged over space.
+
+    Example:
+        >>> rx.nn.ResNet12(width=8)(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 80])
+    """
 
     name = "resnet12"
 

@@ -38,6 +38,10 @@ class EncoderSpec(Settings):
         mean, std: What images are normalised by: one number, or one for each colour.
         centre: Whether the mean training embedding is subtracted, outside training.
         task_ways: The classes of a meta-learned head, from which ANIL and MAML start each task.
+
+    Example:
+        >>> rx.nn.Encoder(rx.EncoderSpec(width=16, projection=10)).dim
+        10
     """
 
     arch: str = "conv4"
@@ -88,6 +92,11 @@ class Encoder(nn.Module):
         task_head: The meta-learned head, if it has one. It plays no part in an embedding.
         calibration: Pairs of a number of shots and the margin between logits that gave honest
             probabilities with so many, on the validation classes. Empty if there were none.
+
+    Example:
+        >>> encoder = rx.nn.Encoder(rx.EncoderSpec(width=16)).eval()
+        >>> encoder(torch.rand(2, 3, 100, 80)).shape
+        torch.Size([2, 64])
     """
 
     def __init__(self, spec: EncoderSpec, backbone: nn.Module | None = None) -> None:

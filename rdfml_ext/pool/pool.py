@@ -25,7 +25,13 @@ CACHED_BYTES = 768 << 20
 
 
 class ModelPool:
-    """Teachers of any mix of architectures, input sizes and class counts."""
+    """Teachers of any mix of architectures, input sizes and class counts.
+
+    Example:
+        >>> teacher = rx.Teacher(rx.nn.Conv4(8, num_classes=5), input_size=32)
+        >>> rx.ModelPool([teacher])
+        ModelPool(1 models)
+    """
 
     def __init__(self, teachers: Iterable[Teacher]) -> None:
         self._teachers = list(teachers)

@@ -25,6 +25,16 @@ class TeacherSource:
     Attributes:
         arguments: The keys that `arch_args` may have. They should only shape a model: others,
             such as `pretrained`, would fetch or open files.
+
+    Example:
+        >>> @rx.register
+        ... class Zoo(rx.TeacherSource):
+        ...     name = "zoo"
+        ...
+        ...     def published(self, model):
+        ...         return lambda: rx.nn.Conv4(int(model), num_classes=5), {"input_size": 32}
+        >>> rx.Teacher.from_name("zoo:8").facts.num_classes
+        5
     """
 
     name: ClassVar[str]

@@ -44,6 +44,11 @@ class Teacher:
         name: What messages and audits call it.
         bgr: Whether it takes its colours in reverse order, which `mean` and `std` then follow.
         logits: Whether its output is logits. By default this is worked out from its last layers.
+
+    Example:
+        >>> teacher = rx.Teacher(rx.nn.Conv4(8, num_classes=5), input_size=32, mean=0.5, std=0.25)
+        >>> teacher.load()(torch.rand(2, 3, 64, 64)).shape
+        torch.Size([2, 5])
     """
 
     def __init__(

@@ -35,6 +35,13 @@ class Config(Settings):
         validate_every: Steps between validations, each of which adds a line to `metrics.jsonl`.
         precision: "auto" is bfloat16 where the hardware has it, and float32 elsewhere.
         guard: Whether the teachers of a pool that ROSY has screened are guarded against backdoors.
+
+    Example:
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class MyConfig(rx.Config):
+        ...     margin: float = 0.5
+        >>> MyConfig().replace({"encoder.width": 64}, margin=0.2).margin
+        0.2
     """
 
     steps: Count = 1

@@ -64,6 +64,17 @@ class Method(ABC, Generic[C]):
         name: What `rdfml train` and stored runs call it.
         presets: Its named configs. "fast" is the default.
         encoder: What is being trained.
+
+    Example:
+        >>> class Untrained(rx.Method):
+        ...     name, presets = "untrained", {"fast": rx.Config(steps=3)}
+        ...
+        ...     def setup(self):
+        ...         self.encoder = self.new_encoder()
+        ...
+        ...     def train_step(self):
+        ...         return {}
+        >>> encoder = Untrained().fit()
     """
 
     name: ClassVar[str]

@@ -23,6 +23,10 @@ class Optimisation(Settings):
         lr, weight_decay: The peak learning rate, and the weight decay.
         warm_up: The share of the run over which the rate rises, after which it falls linearly to
             zero. None keeps it constant.
+
+    Example:
+        >>> rx.Optimisation("adam", lr=0.1, warm_up=None).rate(step=5, steps=10)
+        0.1
     """
 
     optimizer: Literal["muon", "adam", "sgd"] = "muon"
@@ -49,6 +53,13 @@ class Updater:
 
     Call it with a loss and the step's number. It follows the schedule, and stops a run that has
     diverged before the weights are spoiled.
+
+    Example:
+        >>> layer = nn.Linear(2, 1)
+        >>> update = rx.Updater(layer, rx.Optimisation("sgd", lr=0.1), steps=10)
+        >>> losses = [update(layer(torch.ones(2)).square().sum(), step) for step in range(2)]
+        >>> losses[1] < losses[0]
+        True
     """
 
     def __init__(self, module: nn.Module, settings: Optimisation, steps: int) -> None:

@@ -55,6 +55,10 @@ class PretrainConfig(Settings):
         trigger_seed: Decides the trigger's pattern and place. All of a pool's models share them.
         patch_side, opacity: The pixels along a "patch", and the strength of a "blended" trigger.
         stamped: The share of each batch that is stamped.
+
+    Example:
+        >>> rx.PretrainConfig(models=10, ways=3).build()(torch.rand(2, 3, 32, 32)).shape
+        torch.Size([2, 3])
     """
 
     models: Size = 100

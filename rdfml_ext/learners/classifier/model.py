@@ -223,17 +223,15 @@ class FewShotClassifier(nn.Module):
         model = Teacher.from_name(student).load()
         cuts = published.layered_cuts(model, max_macs)
 
-        def taught(images: Images) -> "shrinking.Lessons":
-            logits = self._assess(fit, images, None)[0]
-            return shrinking.lessons_from(fit, images, fit.probabilities(logits).cpu())
+        def taught(inbox: Images) -> list[shrinking.Lesson]:
+            return shrinking.lessons_from(fit, inbox, *self._answers(fit, inbox, Tensor.cpu))
 
         lessons = without_broken_files(images, taught)
         small = FewShotClassifier(published.layered_encoder(model, cuts))
         small.to(fit.embeddings.device)
         with small._embedding():
-            examples = lessons.examples(small._intake(small.input_size))
-        small._refit(examples, None).classes = fit.classes
-        return small
+            examples = shrinking.as_examples(lessons, small._intake(small.input_size))
+        return small._refit(examples, None)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file that holds the encoder too. `load_classifier` opens it."""

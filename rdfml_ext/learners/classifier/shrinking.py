@@ -1,1 +1,58 @@
+"""What a large classifier teaches a small one: its own examples, and its answers on an inbox.
+
+The student's network stays as it was published. With a few hundred photos, tuning it or adding
+crops of them lowered its accuracy on validation classes.
+"""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rdfml_ext.learners.classifier.examples import Examples
+from rdfml_ext.learners.classifier.fit import Fit
+from rdfml_ext.learners.classifier.intake import Images, Intake, opened
+
 USUAL_STUDENT = "timm:mobilenetv3_small_100.lamb_in1k"
+# An image is taken for a stranger if it is less familiar than all but this share of the examples.
+_STRANGERS = 0.02
+
+
+class Lesson(NamedTuple):
+    images: Images
+    labels: list[Any]
+
+
+def lessons_from(fit: Fit, inbox: Images, logits: Tensor, embeddings: Tensor) -> list[Lesson]:
+    """`logits` and `embeddings` are the teacher's, of the inbox."""
+    examples, lessons = fit.examples(), []
+    files = examples.files()
+    labels = [label for label, file in zip(examples.labels, files, strict=True) if file]
+    if labels:
+        lessons.append(Lesson(opened(list(filter(None, files))), labels))
+
+    answers = logits.argmax(1).cpu()
+    kept = torch.ones(len(answers), dtype=torch.bool)
+    if fit.has_repeats() and fit.novelty().can_reject(_STRANGERS):
+        kept = fit.novelty()(embeddings) >= fit.novelty().threshold(_STRANGERS)
+    rows, targets = kept.nonzero()[:, 0].tolist(), answers[kept].tolist()
+    taught = {*labels, *(fit.classes[target] for target in targets)}
+    if missing := [target for target, label in enumerate(fit.classes) if label not in taught]:
+        warnings.warn(
+            f"none of the images is of {len(missing)} of the classes, such as "
+            f"{fit.classes[missing[0]]!r}, so the small classifier will hardly know them",
+            stacklevel=4,
+        )
+        rows += logits.log_softmax(1).argmax(0)[missing].tolist()  # the nearest that there is
+        targets += missing
+    if rows:
+        chosen = inbox[rows] if isinstance(inbox, Tensor) else inbox.at(torch.tensor(rows))
+        lessons.append(Lesson(chosen, [fit.classes[target] for target in targets]))
+    return lessons
+
+
+def as_examples(lessons: list[Lesson], intake: Intake) -> Examples:
+    parts = (Examples.read(*lesson, intake, keep_images=False) for lesson in lessons)
+    return functools.reduce(Examples.followed_by, parts)

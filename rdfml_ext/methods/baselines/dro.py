@@ -29,6 +29,10 @@ class DroConfig(FusionConfig):
         ascent_steps, ascent_lr, penalty: The search for a worse embedding nearby: its steps, their
             size, and the weight of the squared distance that holds it back.
         reward_every: Steps between rewards, for a selector that learns.
+
+    Example:
+        >>> rx.DroConfig().replace(hidden=16).hidden
+        16
     """
 
     steps: Count = 300
@@ -57,6 +61,11 @@ class Dro(Fusion[DroConfig]):
 
     A hyper-network maps a learned embedding a teacher to that teacher's weights, also from the
     worst embeddings nearby. The encoder starts from its output for the mean embedding.
+
+    Example:
+        >>> method = rx.Dro(pool)
+        >>> "loss" in method.step()
+        True
     """
 
     name = "dro"

@@ -23,6 +23,10 @@ class FusionConfig(Config):
 
     Attributes:
         learner: How the encoder adapts to a task.
+
+    Example:
+        >>> rx.FusionConfig().replace({"learner.steps": 10}).learner
+        FineTune(lr=0.001, steps=10)
     """
 
     learner: Learner = field(default_factory=FineTune)
@@ -30,7 +34,13 @@ class FusionConfig(Config):
 
 @register
 class Random(Method[FusionConfig]):
-    """RANDOM: untrained weights, so that each task is learned from its support set alone."""
+    """RANDOM: untrained weights, so that each task is learned from its support set alone.
+
+    Example:
+        >>> encoder = rx.Random(seed=1).fit()
+        >>> encoder.dim
+        128
+    """
 
     name = "random"
     presets: ClassVar[Mapping[str, FusionConfig]] = dict.fromkeys(("fast", "paper"), FusionConfig())
@@ -111,7 +121,13 @@ def _renormalise(state: dict[str, Tensor], own: Preprocess, wanted: Preprocess) 
 
 @register
 class Average(Fusion[FusionConfig]):
-    """AVERAGE: the mean of the pool's weights, by the selector's probabilities."""
+    """AVERAGE: the mean of the pool's weights, by the selector's probabilities.
+
+    Example:
+        >>> encoder = rx.Average(pool).fit()
+        >>> encoder.learner["name"]
+        'finetune'
+    """
 
     name = "average"
     presets: ClassVar[Mapping[str, FusionConfig]] = Random.presets

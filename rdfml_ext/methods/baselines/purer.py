@@ -43,6 +43,10 @@ class PurerConfig(Config):
             gain in training accuracy, the images also ascend `hardness` times an episode's loss.
         reseat_every: Under a selector that learns, one teacher is replaced this often. That
             starts its images again, so teachers that have passed an audit are left in place.
+
+    Example:
+        >>> rx.PurerConfig().replace(steps=500).steps
+        500
     """
 
     steps: Count = 400
@@ -115,7 +119,13 @@ class _Seats:
 
 @register
 class Purer(PoolMethod[PurerConfig]):
-    """The baseline that TEAPOT is compared with. The arguments are `PoolMethod`'s."""
+    """The baseline that TEAPOT is compared with. The arguments are `PoolMethod`'s.
+
+    Example:
+        >>> method = rx.Purer(pool)
+        >>> "loss" in method.step()
+        True
+    """
 
     name = "purer"
     presets: ClassVar[Mapping[str, PurerConfig]] = {

@@ -50,6 +50,10 @@ class DistillationConfig(Config):
         labelling_macs: The multiply-adds that labelling may cost over the whole run.
         noise: The deviation of Gaussian noise on three quarters of the student's images, whose
             targets stay clean. Give `attacks.certify` the same number as its `sigma`.
+
+    Example:
+        >>> rx.DistillationConfig().replace(batch=128).batch
+        128
     """
 
     steps: Count = 8000

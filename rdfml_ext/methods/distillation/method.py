@@ -49,6 +49,12 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         robust: With a preset's name as `config`, take its attack-resistant variant.
 
     Other arguments are `PoolMethod`'s.
+
+    Example:
+        >>> config = rx.PoolDistillation.preset(steps=2, rounds=1, anchors=70, batch=8)
+        >>> encoder = rx.PoolDistillation(pool, images="shapes", config=config).fit()
+        >>> encoder.dim
+        64
     """
 
     name = "distill"

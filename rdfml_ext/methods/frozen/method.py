@@ -54,6 +54,10 @@ class FrozenConfig(Config):
         max_macs: The most multiply-adds that one image may cost the encoder.
         max_members: The most models that are combined.
         thrift: The points of validation accuracy that doubling the cost must gain.
+
+    Example:
+        >>> rx.FrozenConfig().replace(max_members=4).max_members
+        4
     """
 
     encoder: EncoderSpec = field(default_factory=lambda: SPEC)
@@ -83,6 +87,11 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
 
     Attributes:
         table: After `fit`, the accuracy and the cost of the best that was found at each cost.
+
+    Example:
+        >>> encoder = rx.FrozenFeatures(rx.ModelPool([pool[0]]), data.val, max_macs=1e6).fit()
+        >>> rx.evaluate(encoder, data.test, episodes=20).mean > 20
+        True
     """
 
     name = "frozen"

@@ -38,6 +38,10 @@ class ResistanceConfig(Config):
         head: What the finished encoder is scored and used with.
         embedding_length: If the encoder normalises, the learners scale its unit vectors to this
             length. A plain Conv4's embeddings, which `logit_scale` suits, are about 13 long.
+
+    Example:
+        >>> rx.ResistanceConfig().replace(robust_weight=3.0).robust_weight
+        3.0
     """
 
     steps: Count = 4000

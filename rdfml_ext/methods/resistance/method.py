@@ -40,6 +40,11 @@ class Resistance(Method[ResistanceConfig]):
         screening: Without it, "rosy" does nothing.
 
     Other arguments are `Method`'s.
+
+    Example:
+        >>> method = rx.Resistance(data.train, config=rx.Resistance.preset(ways=3))
+        >>> sorted(method.step())
+        ['concept_loss', 'similarity_loss']
     """
 
     name = "resistance"

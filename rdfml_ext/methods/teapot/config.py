@@ -39,6 +39,10 @@ class TeapotConfig(Config):
         fade: The most by which replayed images lose colour, which recovery exaggerates.
         interpolate: Draw replayed classes across stored tasks; otherwise replay whole tasks.
         teacher_guided: Learn new tasks from the teacher's predictions; otherwise from hard labels.
+
+    Example:
+        >>> rx.TeapotConfig().replace(memory_tasks=20).memory_tasks
+        20
     """
 
     steps: Count = 3000

@@ -29,6 +29,12 @@ class Teapot(PoolMethod[TeapotConfig]):
     """Learns a few-shot encoder from a pool of classifiers, with none of their data.
 
     Validation classes also time the recovery of new tasks. The arguments are `PoolMethod`'s.
+
+    Example:
+        >>> config = rx.Teapot.preset(steps=2).replace({"recovery.images.steps": 2})
+        >>> encoder = rx.Teapot(pool, config=config).fit()
+        >>> encoder(torch.rand(1, 3, 32, 32)).shape
+        torch.Size([1, 128])
     """
 
     name = "teapot"
