@@ -99,9 +99,36 @@ def open_and_run(layout, state, images, trusted=False):
     return rx.nn.encoder.rebuild_encoder(description, weights, None, trusted)(images)
 
 
-_NUMBERS = [0, 1, -1, 2, 3, -2, 7, 64, 1000, 10**5, 2**31 - 1, 2**31, 10**10, 2**62, -(2**63), 10**30]
+_NUMBERS = [
+    0,
+    1,
+    -1,
+    2,
+    3,
+    -2,
+    7,
+    64,
+    1000,
+    10**5,
+    2**31 - 1,
+    2**31,
+    10**10,
+    2**62,
+    -(2**63),
+    10**30,
+]
 _OTHERS = [None, True, False, 0.5, -1e30, float("nan"), "", "trunc", "meta", [], {}, {"device": 0}]
-_CONSTANTS = "int64 bool float64 bfloat16 uint8 qint8 complex64 sparse_coo channels_last".split()
+_CONSTANTS = [
+    "int64",
+    "bool",
+    "float64",
+    "bfloat16",
+    "uint8",
+    "qint8",
+    "complex64",
+    "sparse_coo",
+    "channels_last",
+]
 _OVERLOADS = [
     f"{packet}.{overload}"
     for packet in sorted(operators._SAFE)
@@ -178,6 +205,7 @@ def read_mutations(seeds, log):
             open_and_run(mutated(layout, rng), state, torch.rand(2, 3, SIZE, SIZE))
             ran += 1
         except rx.InputError as error:
-            assert "allocate" not in str(error), error
+            if "allocate" in str(error):  # The cap on memory stopped it, and not the reader.
+                raise
     signal.alarm(0)
     log.write_text(str(ran))

@@ -44,7 +44,8 @@ def test_episodes_are_attacked_as_their_images_are(nested, norm):
 
 
 @pytest.mark.parametrize(
-    "head", [lambda logits: logits - logits.mean(0), lambda logits: logits.view(3, 4, 3).flatten(0, 1)]
+    "head",
+    [lambda logits: logits - logits.mean(0), lambda logits: logits.view(3, 4, 3).flatten(0, 1)],
 )
 def test_a_head_that_needs_the_whole_batch_gets_it_and_its_verdicts_hold(head):
     model, images = network().eval(), torch.rand(12, 3, 4, 4)

@@ -20,7 +20,7 @@ from rdfml_ext.data.sorting import folder_name
 from rdfml_ext.export import files
 from rdfml_ext.learners.classifier import intake
 
-NAMES = ["<b>owl", "東京　駅", "گل‌ها", "wren"]
+NAMES = ["<b>owl", "東京　駅", "گل‌ها", "wren"]  # noqa: RUF001
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +28,16 @@ def original(tmp_path_factory):
     root = tmp_path_factory.mktemp("photos")
     for folder, count, seed in ("support", 6, 1), ("labelled", 4, 2):
         images, labels = clusters([count] * 4, seed, 0.3)
-        write_photos(root / folder, images, (f"{NAMES[y]}/{i:02}.png" for i, y in enumerate(labels)))
+        write_photos(
+            root / folder, images, (f"{NAMES[y]}/{i:02}.png" for i, y in enumerate(labels))
+        )
     write_photos(root / "inbox", clusters([3] * 4, 3, 0.3)[0], map("{:02}.png".format, range(12)))
-    saving = "predict", "toy:16", f"--support={root / 'support'}", f"--save={root / 'k.safetensors'}"
+    saving = (
+        "predict",
+        "toy:16",
+        f"--support={root / 'support'}",
+        f"--save={root / 'k.safetensors'}",
+    )
     assert main([*saving, f"--learn-from={root / 'inbox'}"]) == 0
     return root
 
@@ -61,7 +68,9 @@ def test_broken_files_are_named_and_the_rest_are_answered(rdfml, tmp_path):
     for name in "03", "07":
         (tmp_path / f"work/inbox/{name}.png").write_bytes(b"\x89PNG")
     assert len(json.loads(rdfml("predict k.safetensors inbox --json", status=2))) == 10
-    assert [line[:19] for line in rdfml.err.splitlines()] == [f"error: inbox/0{n}.png" for n in "37"]
+    assert [line[:19] for line in rdfml.err.splitlines()] == [
+        f"error: inbox/0{n}.png" for n in "37"
+    ]
     rdfml("predict toy:16 --support support --learn-from inbox inbox/00.png")
     assert rdfml.err.count("warning: left out inbox/") == 2
 
@@ -189,9 +198,8 @@ def test_int8_is_written_only_if_it_keeps_the_answers(rdfml, tmp_path, monkeypat
     weights = onnx.load("k.onnx").graph.initializer
     assert sum(len(w.dims) == 4 and w.data_type == onnx.TensorProto.INT8 for w in weights) == 3
     before = (tmp_path / "work/k.onnx").read_bytes()
-    monkeypatch.setattr(files, "zoom", lambda images, *_: torch.rand_like(images))
-    monkeypatch.setattr(files, "_MOST_FOR_RANGES", 1)
-    monkeypatch.setattr(files, "INT8_MOST_CHANGED", 0.0)
+    quantise = files.quantise  # Ranges that are found on black images clip every real one.
+    monkeypatch.setattr(files, "quantise", lambda *args: quantise(*args[:2], [0 * args[2][0]]))
     rdfml("export k.safetensors --int8 --out k.onnx", status=2)
     assert "over the limit" in rdfml.err
     assert (tmp_path / "work/k.onnx").read_bytes() == before

@@ -12,7 +12,7 @@ from rdfml_ext.learners import Anil, Auto, FineTune, Ridge
 from rdfml_ext.learners.classifier.review import wilson_interval
 from rdfml_ext.learners.ridge import held_out_scores, solve_ridge
 
-HARD = 0.82  # The noise at which five examples a class leave much to gain.
+HARD = 0.78  # The noise at which five examples a class leave much to gain.
 
 
 def auto():
@@ -40,13 +40,19 @@ def test_ridge_matches_scikit_learn_on_unequal_classes(features):
 
 def test_ridge_is_differentiable_and_trains_in_episodes(pool, data):
     support, labels = torch.randn(1, 4, 3, dtype=torch.float64), torch.tensor([[0, 1, 0, 1]])
-    assert torch.autograd.gradcheck(lambda x: Ridge().fit(x, labels, 2)(x), support.requires_grad_())
+    assert torch.autograd.gradcheck(
+        lambda x: Ridge().fit(x, labels, 2)(x), support.requires_grad_()
+    )
     encoder = tiny("teapot", pool, data, {"learner": "ridge", "steps": 2}).fit()
     assert rx.FewShotClassifier(encoder).learner == Ridge()
 
 
 def test_held_out_scores_are_those_of_fits_without_each_row():
-    x, targets, weights = torch.randn(6, 9).double(), torch.randn(6, 2).double(), torch.rand(6).double()
+    x, targets, weights = (
+        torch.randn(6, 9).double(),
+        torch.randn(6, 2).double(),
+        torch.rand(6).double(),
+    )
     found = held_out_scores(x @ x.T, targets, weights, 0.4)
     for row in range(6):
         rest = torch.arange(6) != row
@@ -87,8 +93,14 @@ def test_an_inbox_helps_or_does_next_to_no_harm(inbox, least_gain):
     assert sum(gains) / 4 > least_gain
 
 
+def test_an_inbox_is_ignored_when_guesses_would_be_noise():
+    examples, (inbox, _) = clusters([5] * 8, 1, noise=1.0), clusters([12] * 8, 2, noise=1.0)
+    alone, helped = (auto().fit(*examples, unlabelled=own)(inbox) for own in (None, inbox))
+    torch.testing.assert_close(helped, alone, atol=1e-4, rtol=0)
+
+
 def test_the_inbox_survives_changes_and_saving_and_answers_stand_alone(tmp_path):
-    (images, labels), (inbox, _) = clusters([4] * 4, 1, HARD), clusters([9] * 4, 2, HARD)
+    (images, labels), (inbox, _) = clusters([4] * 4, 1, 0.7), clusters([9] * 4, 2, 0.7)
     changed = auto().fit(images[:9], labels[:9], unlabelled=inbox).add(images[9:], labels[9:])
     changed.save(tmp_path / "a.safetensors")
     loaded = rx.load_classifier(tmp_path / "a.safetensors", student=nn.Flatten()).remove(3)
@@ -171,9 +183,9 @@ def test_one_label_of_any_kind_serves_for_all_the_images():
 def test_from_name_gives_auto_several_layers_and_other_heads_the_last():
     layered = rx.FewShotClassifier.from_name("toy:8")
     last = rx.FewShotClassifier.from_name("toy:8", "nearest-mean")
-    assert layered.learner == rx.FewShotClassifier(layered.encoder, "auto").learner == Auto((8, 8, 32))
+    assert layered.learner == rx.FewShotClassifier(layered.encoder, "auto").learner == Auto((8, 32))
     images = torch.rand(2, 3, 16, 16)
-    torch.testing.assert_close(F.normalize(layered.encoder(images)[:, 16:]), last.encoder(images))
+    torch.testing.assert_close(F.normalize(layered.encoder(images)[:, 8:]), last.encoder(images))
 
 
 def test_a_small_classifier_learns_the_large_ones_answers(tmp_path):

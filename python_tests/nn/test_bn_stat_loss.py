@@ -204,7 +204,9 @@ def hooked_moments(model, x):
         if isinstance(layer, nn.BatchNorm2d):
 
             def hook(_, inputs, name=name):
-                found[name] = torch.stack(torch.var_mean(inputs[0], (0, 2, 3), correction=0)).flip(0)
+                found[name] = torch.stack(torch.var_mean(inputs[0], (0, 2, 3), correction=0)).flip(
+                    0
+                )
 
             layer.register_forward_pre_hook(hook)
     with rx.use_backend("reference"):

@@ -20,7 +20,9 @@ INT64 = [["dtype", {"constant": "int64"}]]
 def test_the_layers_of_torch_nn_open_without_trust(name):
     network = networks()[name]
     found = open_and_run(*stored(network), IMAGES)
-    torch.testing.assert_close(found, nn.functional.normalize(network(IMAGES)), rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(
+        found, nn.functional.normalize(network(IMAGES)), rtol=1e-3, atol=1e-5
+    )
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,9 @@ def test_a_network_that_is_small_only_for_one_image_is_refused_for_more(small):
         ["sub", [value(5), 1], []],
         ["ones.default", [[value(6), 10**5, value(6), 10**2, value(6), value(6)]], []],
     ]
-    layout = [member | {"network": member["network"] | {"calls": member["network"]["calls"] + grows}}]
+    layout = [
+        member | {"network": member["network"] | {"calls": member["network"]["calls"] + grows}}
+    ]
     assert len(open_and_run(layout, state, IMAGES[:1])) == 1
     with pytest.raises(rx.InputError, match=r"refused on 9 images.*GB"):
         open_and_run(layout, state, IMAGES.repeat(3, 1, 1, 1))

@@ -71,7 +71,9 @@ def test_a_backbone_for_grey_images_gets_an_error_that_names_the_channels():
 
 @pytest.mark.parametrize("size", [240, 256, 384])
 def test_without_validation_a_larger_model_runs_at_224(size):
-    model = nn.Sequential(nn.Conv2d(3, 2, 9, 8), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model = nn.Sequential(
+        nn.Conv2d(3, 2, 9, 8), nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    )
     teacher = rx.Teacher(model.append(nn.Linear(2, 3)), input_size=size).load()
     assert default_cut(teacher, 224, float("inf")).size == 224
 
@@ -94,7 +96,9 @@ class Masking(nn.Module):
 
 def test_features_that_are_random_in_eval_mode_are_refused():
     with pytest.raises(rx.InputError, match="random features"):
-        rx.Teacher(nn.Sequential(Masking(), nn.Linear(3072, 4)), input_size=32).load().features(IMAGES)
+        rx.Teacher(nn.Sequential(Masking(), nn.Linear(3072, 4)), input_size=32).load().features(
+            IMAGES
+        )
 
 
 def test_a_masked_autoencoder_sees_the_whole_image(tmp_path):

@@ -44,7 +44,9 @@ def test_the_audit_waits_for_fit_and_goes_on_where_it_stopped(pool, data, tmp_pa
     assert not list(tmp_path.glob(".journal*"))
 
 
-def test_recovery_for_resistance_waits_for_fit_and_is_not_repeated(pool, data, tmp_path, monkeypatch):
+def test_recovery_for_resistance_waits_for_fit_and_is_not_repeated(
+    pool, data, tmp_path, monkeypatch
+):
     def method():
         config = rx.Resistance.preset(steps=2, ways=3).replace({"encoder.input_size": 16})
         return rx.Resistance(rx.ModelPool([pool[0]]), config=config, device="cpu")
@@ -67,7 +69,9 @@ def test_what_waits_for_fit_is_there_for_whoever_asks_before(pool, data):
 
 
 def test_a_broken_image_is_named_before_the_first_step(pool, data, tmp_path):
-    folder = write_photos(tmp_path / "images", torch.rand(9, 3, 16, 16), map("{}.png".format, range(9)))
+    folder = write_photos(
+        tmp_path / "images", torch.rand(9, 3, 16, 16), map("{}.png".format, range(9))
+    )
     (folder / "5.png").write_bytes((folder / "5.png").read_bytes()[:100])
     method = tiny("distill", pool, data, images=folder)
     with pytest.raises(rx.InputError, match=r"5\.png"):

@@ -8,6 +8,7 @@ import torch
 from typer import Option
 
 from rdfml_ext._support import ranks
+from rdfml_ext._support.file_kinds import check_replaceable
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.encoders import SourceOrClassifier, Support, fitted_classifier, open_encoder
 from rdfml_ext.cli.output import say
@@ -37,7 +38,7 @@ def export(
     trusted: o.Trusted = False,
 ) -> None:
     """Write an encoder, or with --support a classifier, as a file for other runtimes."""
-    format_of(out, inputs=[run, support])
+    check_replaceable(out, format_of(out).kind, inputs=[run, support])
     cpu = torch.device("cpu")
     model: Encoder | FewShotClassifier
     if support is not None or Path(run).is_file():

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,10 +47,8 @@ class Exported(NamedTuple):
     milliseconds: float
 
 
-def format_of(file: Path, inputs: Iterable[PathLike | None] = ()) -> Format:
-    """Going by its suffix. It raises unless the file may be written."""
+def format_of(file: Path) -> Format:
     check_choice("file type", file.suffix.lower(), FORMATS)
-    check_replaceable(file, FORMATS[file.suffix.lower()].kind, inputs)
     return FORMATS[file.suffix.lower()]
 
 
@@ -102,6 +100,7 @@ def export_model(
             raise InputError(f"its outputs would be off by {error:.2g}")
         if real is not None:
             run, error = _quantised(partial, form, encoder_nodes, real, photos)
+        check_replaceable(file, form.kind)
         return Exported(error, _latency(run, trial.inputs[0]))
 
 

@@ -23,7 +23,7 @@ _MIXTURES = [
 ]
 MOST_LAYERS = 4
 # From nearly a linear discriminant to nearly the nearest class mean.
-_PENALTIES = (0.01, 0.1, 0.3, 1.0, 3.0)
+_PENALTIES = (0.1, 0.3, 1.0, 3.0)
 _SHARPNESSES = torch.logspace(0, 2.2, 23, dtype=torch.float64)
 # Candidates are averaged by their held-out likelihood to this power, since few examples cannot
 # single out the best.

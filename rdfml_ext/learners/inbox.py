@@ -15,8 +15,23 @@ _DENSITY_PENALTY = 3.0
 _FULLY_FAMILIAR = 0.25  # An image counts fully if it is as like the examples as this share of them.
 # How well examples can be told from the inbox, as an area under the ROC curve: trust starts to fall
 # at the first, and the inbox is ignored from the second.
-_SUSPICIOUS, _FOREIGN = 0.7, 0.85
+_SUSPICIOUS, _FOREIGN = 0.6, 0.75
 _SHARE_OF_TYPICAL_CLASS = 0.4
+# A guess is noisy even where the examples are not, so it is never fitted more closely than this.
+_LEAST_PENALTY = 0.4
+# The examples' held-out accuracy, from chance to all, over which guesses come to be worth having.
+_HOPELESS, _ABLE = 0.2, 0.45
+
+
+def skill(gram: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> float:
+    """From 0 to 1, for the examples alone. With one of each class it is taken on trust."""
+    labels, chance = targets.argmax(1), 1 / targets.shape[1]
+    testable = labels.bincount()[labels] > 1
+    if not testable.any():
+        return 1.0
+    right = held_out_scores(gram, targets, weights, penalty).argmax(1) == labels
+    above_chance = (right[testable].double().mean() - chance) / (1 - chance)
+    return float(((above_chance - _HOPELESS) / (_ABLE - _HOPELESS)).clamp(0, 1))
 
 
 def familiarity(gram: Tensor, examples: int) -> Tensor:
@@ -40,14 +55,18 @@ def guess_labels(
     examples, ways = targets.shape
     unlabelled = len(gram) - examples
     familiar = familiarity(gram, examples)
+    familiar *= skill(gram[:examples, :examples], targets, weights, penalty)
+    cautious = max(penalty, _LEAST_PENALTY)
+    sharpness *= (1 + cautious) / (1 + penalty)  # A larger penalty shrinks the scores.
     all_targets = torch.cat([targets, targets.new_zeros(unlabelled, ways)])
     all_weights = torch.cat([weights, weights.new_zeros(unlabelled)])
     for _ in range(_ROUNDS):
-        scores = held_out_scores(gram, all_targets, all_weights, penalty)[examples:]
+        scores = held_out_scores(gram, all_targets, all_weights, cautious)[examples:]
         guesses = (sharpness * scores).softmax(1)
         # No class gets much more from the inbox than the others do.
         mass = familiar @ guesses
         most = (_SHARE_OF_TYPICAL_CLASS * mass.median()).clamp_min(examples / ways)
         all_targets[examples:] = guesses - 1 / ways
         all_weights[examples:] = familiar * (guesses @ (most / mass.clamp_min(1e-9)).clamp(max=1))
+    all_weights[examples:] *= penalty / cautious
     return all_targets, all_weights

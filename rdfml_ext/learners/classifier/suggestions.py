@@ -6,7 +6,7 @@ from torch import Tensor
 
 # These were chosen on the validation classes of five sets of photographs.
 _NOISE = 0.3  # of a label, against embeddings of length one
-_DOUBT_POWER = 1.0
+_DOUBT_POWER = 0.5
 _MOST_CANDIDATES = 2000
 _MOST_EXAMPLES = 2000
 

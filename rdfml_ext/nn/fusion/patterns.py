@@ -158,7 +158,10 @@ _ACTIVATIONS: dict[str, Callable[..., Tail | None]] = {
     "leaky_relu": _leaky_relu,
     "silu": _silu,
 }
-_POOLS: dict[str, Callable[..., Tail | None]] = {"max_pool2d": _max_pool, "avg_pool2d": _average_pool}
+_POOLS: dict[str, Callable[..., Tail | None]] = {
+    "max_pool2d": _max_pool,
+    "avg_pool2d": _average_pool,
+}
 
 
 class Chain(NamedTuple):
