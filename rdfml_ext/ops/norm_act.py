@@ -11,6 +11,7 @@ from rdfml_ext._support.torch_internals import wanted_gradients
 from rdfml_ext.ops import reference
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import acc_dtype
+from rdfml_ext.ops.norm_gradient import NormGradient
 from rdfml_ext.ops._native import (
     channels_last_empty,
     kernels,
@@ -144,12 +145,15 @@ def _backward_in_torch(
     grad = undo_tail(ctx, saved, grad_y)
     if x is None:
         return (grad * scale[:, None, None]).to(grad.dtype), grad, None, None
-    running = (None, None) if ctx.training else (mean, inverse_std**-2)
-    eps = ctx.eps if ctx.training else 0.0  # The variance above already holds it.
     weight = torch.ones_like(mean) if saved.weight is None else saved.weight
-    grad_x, *affine = aten.native_batch_norm_backward(
-        grad, x, weight, *running, mean, inverse_std, ctx.training, eps, [True] * 3
-    )
+    if ctx.training and not needs_plain_backward(grad):
+        grad_x, *affine = NormGradient.apply(grad, x, weight, mean, inverse_std, ctx.eps)
+    else:
+        running = (None, None) if ctx.training else (mean, inverse_std**-2)
+        eps = ctx.eps if ctx.training else 0.0  # The variance above already holds it.
+        grad_x, *affine = aten.native_batch_norm_backward(
+            grad, x, weight, *running, mean, inverse_std, ctx.training, eps, [True] * 3
+        )
     if grad_stats is not None:
         by_mean, by_var = grad_stats.to(mean.dtype).unsqueeze(-1).unsqueeze(-1).unbind()
         centred = x - x.mean((0, 2, 3), keepdim=True, dtype=mean.dtype)
