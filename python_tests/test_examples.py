@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from toys import clusters, write_photos
 
 import rdfml_ext as rx
 from rdfml_ext._support.settings import explain
@@ -25,14 +26,29 @@ def test_a_port_changes_five_lines_at_most_and_follows_its_originals_losses(port
     assert found[-1] < found[0]
 
 
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
 def test_the_tutorial_runs_and_does_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
-    exec("\n".join(blocks), found := {})
+    names = [f"{bird}/{i}.jpg" for bird in ("robin", "wren") for i in range(12)]
+    write_photos(tmp_path / "birds", clusters([12] * 2, 1, 0.2)[0], names)
+    write_photos(tmp_path / "inbox", clusters([12] * 2, 2, 0.2)[0], names)
+    code = re.sub(r'"(hf|timm):.*?"', '"toy:8"', "\n".join(python_blocks("tutorial.md")))
+    exec(code, found := {})
+    right = [a == b.split("/")[0] for a, b in zip(found["answers"], names, strict=True)]
+    assert sum(right) >= 20
+    assert found["review"].accuracy == 1
+    assert found["answer"] == "robin"
+
+
+def test_the_example_of_a_pool_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = runpy.run_path(ROOT / "examples/from_a_pool.py")
     assert found["after"].mean > found["before"].mean + 15
     assert found["frozen_score"].mean > found["before"].mean + 15
     assert found["answers"] == ["cat", "dog"]
-    assert (tmp_path / "pets.onnx").exists()
 
 
 PUBLIC_CLASSES = {

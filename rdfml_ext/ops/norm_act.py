@@ -11,7 +11,6 @@ from rdfml_ext._support.torch_internals import wanted_gradients
 from rdfml_ext.ops import reference
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import acc_dtype
-from rdfml_ext.ops.norm_gradient import NormGradient
 from rdfml_ext.ops._native import (
     channels_last_empty,
     kernels,
@@ -19,6 +18,7 @@ from rdfml_ext.ops._native import (
     needs_plain_backward,
     register_fake,
 )
+from rdfml_ext.ops.norm_gradient import NormGradient
 from rdfml_ext.ops.reference import BatchNorm, Tail
 
 _WINNER_BITS, _BELOW_ZERO, _ABOVE_CAP = 15, 16, 32  # as in csrc/common/norm_act.h

@@ -16,8 +16,8 @@ from rdfml_ext._support import torch_internals
 from rdfml_ext.nn.fusion.cache import plan_for
 from rdfml_ext.nn.fusion.explanation import Explanation
 from rdfml_ext.nn.fusion.plan import Plan
-from rdfml_ext.nn.fusion.sandbox import transparent
 from rdfml_ext.nn.fusion.tracing import Interception, Invocation, is_compiled
+from rdfml_ext.nn.fusion.vetting import transparent
 from rdfml_ext.ops._backend import kernels_are_usable
 
 SWITCH = "RDFML_AUTO_FUSE"

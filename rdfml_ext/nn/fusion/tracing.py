@@ -9,8 +9,9 @@ from rdfml_ext._support import torch_internals
 from rdfml_ext._support.errors import first_line
 from rdfml_ext.nn.fusion.graph import Graph
 from rdfml_ext.nn.fusion.reads import Found, Reads, is_data
-from rdfml_ext.nn.fusion.sandbox import Sandbox, is_fixed
+from rdfml_ext.nn.fusion.sandbox import Sandbox
 from rdfml_ext.nn.fusion.symbols import Recorder, Symbol, UntraceableError, refuse
+from rdfml_ext.nn.fusion.vetting import is_fixed
 from rdfml_ext.nn.hooks import MomentsHook, PassHook
 
 
