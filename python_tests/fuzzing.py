@@ -1,5 +1,6 @@
 """Stored networks of every layer of `torch.nn`, and a reader that is fed mutations of them."""
 
+import contextlib
 import copy
 import json
 import random
@@ -10,7 +11,8 @@ import torch
 from torch import nn
 
 import rdfml_ext as rx
-from rdfml_ext.nn.program import operators, trace_program
+from rdfml_ext.nn.program import budget, operators, trace_program
+from rdfml_ext.nn.program.listing import read_listing
 
 SIZE, SECONDS_EACH, GIGABYTES = 8, 20, 6
 
@@ -99,24 +101,8 @@ def open_and_run(layout, state, images, trusted=False):
     return rx.nn.encoder.rebuild_encoder(description, weights, None, trusted)(images)
 
 
-_NUMBERS = [
-    0,
-    1,
-    -1,
-    2,
-    3,
-    -2,
-    7,
-    64,
-    1000,
-    10**5,
-    2**31 - 1,
-    2**31,
-    10**10,
-    2**62,
-    -(2**63),
-    10**30,
-]
+_NUMBERS = [0, 1, -1, 2, 3, -2, 7, 64, 1000, 10**5, 2**31 - 1, 2**31]
+_NUMBERS += [10**10, 2**62, -(2**63), 10**30]
 _OTHERS = [None, True, False, 0.5, -1e30, float("nan"), "", "trunc", "meta", [], {}, {"device": 0}]
 _CONSTANTS = [
     "int64",
@@ -149,6 +135,8 @@ def _random_argument(rng, kind, values):
         return rng.choice(_OTHERS)
     if kind.startswith("Optional") and rng.random() < 0.5:
         return None
+    if "ScalarType" in kind and rng.random() < 0.7:
+        return {"constant": rng.choice(_CONSTANTS)}
     item = value if "Tensor" in kind else (lambda: rng.random() < 0.5) if "bool" in kind else number
     return [item() for _ in range(rng.randint(1, 4))] if "List" in kind else item()
 
@@ -164,7 +152,7 @@ def mutated(layout, rng):
             name = rng.choice(_OVERLOADS)
             schema = operators.schema_of(operators.find(name)) if _is_found(name) else None
             wanted = [a for a in getattr(schema, "arguments", []) if not a.kwarg_only]
-            args = [_random_argument(rng, str(a.type), first + len(calls)) for a in wanted]
+            args = [_random_argument(rng, str(a.real_type), first + len(calls)) for a in wanted]
             keywords = [["dtype", {"constant": rng.choice(_CONSTANTS)}]] * (rng.random() < 0.1)
             calls.append([name, args, keywords])
         elif action < 0.95:  # Another value, at any depth of a call's arguments.
@@ -209,3 +197,41 @@ def read_mutations(seeds, log):
                 raise
     signal.alarm(0)
     log.write_text(str(ran))
+
+
+def _odd_tensor(rng):
+    shape = [rng.choice([0, 1, 1, 2, 2, 3, 4]) for _ in range(rng.randint(0, 5))]
+    dtype = rng.choice([torch.float32] * 6 + [torch.int64] * 2 + [torch.bool, torch.bfloat16])
+    return (rng.choice([1, 3, 1e19]) * torch.randn(shape)).to(dtype)
+
+
+def _for_real(instruction, args, kwargs):
+    return instruction.function(*args, **kwargs)
+
+
+def call_operators(seeds, log):
+    """One call for each seed, on odd tensors: for real, if its rehearsal lets it."""
+    torch.set_num_threads(1)
+    resource.setrlimit(resource.RLIMIT_DATA, (GIGABYTES << 30,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    names, ran = list(filter(_is_found, _OVERLOADS)), 0
+    with log.open("w", buffering=1) as lines, torch.no_grad():
+        for seed in seeds:
+            rng, name = random.Random(seed), names[seed % len(names)]
+            torch.default_generator.manual_seed(seed)
+            tensors = [_odd_tensor(rng) for _ in range(3)]
+            wanted = operators.schema_of(operators.find(name)).arguments
+            wanted = [a for a in wanted if not a.kwarg_only]
+            required = sum(not a.has_default_value() for a in wanted)
+            wanted = wanted[: rng.randint(required, len(wanted))]
+            args = [_random_argument(rng, str(a.real_type), 4) for a in wanted]
+            print(seed, name, args, [(*t.shape, t.dtype) for t in tensors], file=lines)
+            signal.alarm(SECONDS_EACH)
+            with contextlib.suppress(Exception):  # All but a crash or a hang is a refusal.
+                calls = [[name, args, []]]
+                listing = read_listing({"weights": [*"abc"], "calls": calls, "output": 0})
+                budget.rehearse(listing, (1, 3, 2, 2), tensors)
+                listing.run([torch.rand(1, 3, 2, 2), *tensors], torch.device("cpu"), _for_real)
+                ran += 1
+        signal.alarm(0)
+        print(ran, file=lines)

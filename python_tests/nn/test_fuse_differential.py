@@ -54,6 +54,11 @@ def compare(seed):
     return len(expected)
 
 
+@pytest.mark.parametrize("seed", [663, 1256, 2044, 2146])
+def test_outputs_under_two_names_and_maps_of_one_pixel(seed):
+    assert compare(seed)
+
+
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_no_call_shows_a_difference(group):
     seeds = range(group, MODELS, GROUPS)

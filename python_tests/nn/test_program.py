@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from fuzzing import SIZE, networks, open_and_run, read_mutations, stored
+from fuzzing import SIZE, call_operators, networks, open_and_run, read_mutations, stored
 from processes import exit_codes
 from torch import nn
 
@@ -37,6 +37,8 @@ def value(index):
 # The input is value 0, and the first of these calls makes value 5.
 HOSTILE = {
     "check its bounds": [["segment_reduce.default", [value(0), "sum"], []]],
+    "remainder.int": [["remainder.int", [2, 0], []]],
+    "not a MemoryFormat": [["to.dtype", [value(0), {"constant": "float32"}, True, False, -1], []]],
     "37.3 GB": [["ones.default", [[10**10]], []]],
     "2.0 GB": [
         *[["ones.default", [[2**27]], []]] * 2,
@@ -111,6 +113,14 @@ def test_an_unusual_network_warns_when_saved_and_opens_only_if_trusted(tmp_path,
     assert torch.equal(rx.load_encoder(run, trusted=True)(IMAGES), encoder(IMAGES))
     command = ["predict", str(tmp_path / "k.safetensors"), f"--save={tmp_path / 'copy'}"]
     assert (main(command), main([*command, "--trusted"])) == (2, 0)
+
+
+def test_mutated_programs_of_one_call_on_odd_tensors_never_crash(tmp_path):
+    count, log = 10 * int(os.environ.get("RDFML_FUZZ", 250)), tmp_path / "log"
+    codes = exit_codes(call_operators, range(count), log, seconds=None)
+    last = log.read_text().splitlines()[-1]
+    assert codes == [0], last
+    assert int(last) > count / 10
 
 
 def test_mutated_programs_never_crash_or_hang(tmp_path):

@@ -6,13 +6,21 @@ from rdfml_ext.learners.auto import Auto
 from rdfml_ext.learners.registry import describe_learner
 from rdfml_ext.nn import Encoder
 from rdfml_ext.pool import Teacher
-from rdfml_ext.pool.cut_points import possible_cuts
+from rdfml_ext.pool.cut_points import patch_size, possible_cuts
 from rdfml_ext.pool.cuts import Cut
 from rdfml_ext.pool.frozen import FrozenTeacher
-from rdfml_ext.pool.standalone import feature_sizes, frozen_encoder, traced_member, usual_cut
+from rdfml_ext.pool.standalone import (
+    USUAL_SIZE,
+    feature_sizes,
+    frozen_encoder,
+    traced_member,
+    usual_cut,
+)
 
 # Earlier layers are tapped where about these shares of the network's work are done.
 _DEPTHS = 0.53, 0.77, 0.88
+# On validation classes, MobileNetV3 was nearly a point better at 288 pixels than at its own 224.
+_LARGER_SIZES = 288, 256
 
 
 def published_encoder(name: str) -> Encoder:
@@ -22,9 +30,19 @@ def published_encoder(name: str) -> Encoder:
     return frozen_encoder([traced_member(teacher, [cut])], cut.size)
 
 
+def _enlarged(teacher: FrozenTeacher, cut: Cut, max_macs: float) -> Cut:
+    """The same layer on a larger image, if a budget was set and has room for that."""
+    if max_macs < math.inf and cut.size == USUAL_SIZE and patch_size(teacher) == 1:
+        for size in _LARGER_SIZES:
+            for other in possible_cuts(teacher, size, max_macs):
+                if (other.layer, other.side, other.pooling) == (cut.layer, cut.side, cut.pooling):
+                    return other
+    return cut
+
+
 def layered_cuts(teacher: FrozenTeacher, max_macs: float = math.inf) -> list[Cut]:
     """The usual cut, after a few earlier ones that the same pass gives for nothing."""
-    last = usual_cut(teacher, max_macs)
+    last = _enlarged(teacher, usual_cut(teacher, max_macs), max_macs)
     earlier = [
         cut for cut in possible_cuts(teacher, last.size, last.macs - 1) if cut.pooling == "mean"
     ]

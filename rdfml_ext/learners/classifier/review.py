@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,9 @@ from rdfml_ext.learners.classifier.fit import Fit
 from rdfml_ext.learners.copies import copy_groups
 
 _Z = 1.959964  # for a 95% interval
+# Held-out answers share their fits, and each fit lacks some examples. With these allowances the
+# interval held the truth 95% of the time, on the validation classes of five sets of photographs.
+_INDEPENDENT_SHARE, _MISTAKES_FROM_HOLDING_OUT = 0.75, 0.15
 REJECT = 0.05
 _FOLDS, _TUNING_FOLDS = 10, 3
 _SHUFFLES, _MOST_TO_SHUFFLE = 3, 500  # Few examples are dealt into folds several times over.
@@ -94,6 +97,13 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
     return max(0.0, min(share, middle - half)), min(1.0, max(share, middle + half))
 
 
+def held_out_interval(share: float, count: float) -> tuple[float, float]:
+    """For examples that were held out in turn, where Wilson's interval alone is too narrow."""
+    count *= _INDEPENDENT_SHARE
+    with_all_examples = share + _MISTAKES_FROM_HOLDING_OUT * (1 - share)
+    return wilson_interval(share, count)[0], wilson_interval(with_all_examples, count)[1]
+
+
 def example_folds(fit: Fit, shuffle: int = 0) -> list[Tensor]:
     count = _FOLDS if fit.images is None else _TUNING_FOLDS
     rng = generator("review", shuffle) if shuffle else None
@@ -119,8 +129,8 @@ def review_examples(fit: Fit, encoder: nn.Module) -> Review:
         unseen = novelty.of_unseen_classes()
         caught = None if unseen is None else _share(unseen < threshold)
         rejection = Rejection(_share(novelty.known < threshold), caught)
-    examples = fit.examples()
-    return _review(fit.classes, examples, probabilities, probabilities.sum(1) > 0, rejection)
+    tested = probabilities.sum(1) > 0
+    return _review(fit.classes, fit.examples(), probabilities, tested, rejection, held_out_interval)
 
 
 def review_others(fit: Fit, others: Examples, probabilities: Tensor) -> Review:
@@ -134,7 +144,7 @@ def review_others(fit: Fit, others: Examples, probabilities: Tensor) -> Review:
         rejection = Rejection(
             _share(rejected[known]), None if known.all() else _share(rejected[~known])
         )
-    return _review(fit.classes, others, probabilities.cpu(), known, rejection)
+    return _review(fit.classes, others, probabilities.cpu(), known, rejection, wilson_interval)
 
 
 def _share(mask: Tensor) -> float:
@@ -147,6 +157,7 @@ def _review(
     probabilities: Tensor,
     tested: Tensor,
     rejection: Rejection | None,
+    interval: Callable[[float, float], tuple[float, float]],
 ) -> Review:
     position = {
         label: index for index, label in enumerate(dict.fromkeys([*classes, *images.labels]))
@@ -174,7 +185,7 @@ def _review(
     repeated = (groups.bincount() > 1).nonzero()[:, 0]
     return Review(
         accuracy=accuracy,
-        interval=wilson_interval(accuracy, float(weights.sum())),
+        interval=interval(accuracy, float(weights.sum())),
         recall={classes[i]: accuracy_of(targets == i) for i in targets[tested].unique().tolist()},
         confusions=[Confusion(*pair, count) for pair, count in mistakes.most_common()],
         suspects=doubt.argsort(descending=True, stable=True).tolist(),

@@ -31,8 +31,8 @@ class _Analysis:
         measures: For a BatchNorm's call, the `BNStatLoss` hooks just before it on the same input.
         exposed: Values that leave the graph or may get a view, so must have their true strides.
         watched: Values whose gradient other code could see the strides of. Those are the inputs,
-            the outputs, and all that follows from them without passing a kernel: a convolution or
-            a BatchNorm sets the layout of its input's gradient, whatever gradient it is given.
+            the outputs and their aliases, and all that follows from them without passing a kernel:
+            a kernel sets the layout of its input's gradient, whatever gradient it is given.
         owned: Values that share their memory with no other.
     """
 
@@ -50,6 +50,10 @@ class _Analysis:
             if any(call.role is Role.OTHER for call in calls)
         }
         self.watched = {*graph.inputs, *self.outputs} if with_gradients else set()
+        for call in reversed(graph.calls):
+            may_be_its_operand = call.in_place or call.role is Role.OTHER
+            if may_be_its_operand and call.result in self.watched:
+                self.watched.update(call.operands[:1])
         self.owned: set[Value] = set()
         for call in graph.calls:
             if call.role not in (*_KERNELS, Role.QUESTION) and self.is_watched(call):

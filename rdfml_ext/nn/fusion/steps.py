@@ -113,8 +113,10 @@ class Convolve(NamedTuple):
         if layout is CONTIGUOUS and self.parts.x.index not in frame.disguised:
             layout = suggested_layout(x)
         kernel = choose_kernel(x, weight, bias, geometry)
-        # Only oneDNN is known to keep that layout for every shape that our kernels take.
-        if layout is CHANNELS_LAST and (kernel is None or not torch.backends.mkldnn.enabled):
+        # Only oneDNN is known to keep that layout for every shape that our kernels take, and only
+        # where the two layouts differ in memory.
+        foreseen = kernel is not None and torch.backends.mkldnn.enabled and x.shape[2:] != (1, 1)
+        if layout is CHANNELS_LAST and not foreseen:
             return AsItIs(self.call).run(frame)
         if frame.notes is not None:
             own = kernel not in (None, TORCH)
@@ -183,10 +185,9 @@ class Normalise(NamedTuple):
         for listener in listeners:
             listener(moments)
         last = calls[-1]
+        # Of two layouts that are the same in memory, an elementwise operator picks the first.
         if "pool" not in last.name and not last.in_place and y.is_contiguous():
-            layout = (
-                CONTIGUOUS  # Of two layouts that are the same in memory, PyTorch then picks this.
-            )
+            layout = CONTIGUOUS
         frame.put(last.result, y, layout)
         if frame.notes is not None:
             named_by = norm.running_mean if norm.weight is None else norm.weight
@@ -199,6 +200,8 @@ class Normalise(NamedTuple):
         layout = CONTIGUOUS if contiguous else suggested_layout(x)
         if min(x.shape[2:]) < tail.window - 2 * tail.padding:
             return None
+        if layout is CHANNELS_LAST and 1 in (x.shape[1], x.shape[2] * x.shape[3]):
+            return None  # Each operator names such a layout in its own way.
         if residual is None:
             return layout
         other = frame.held(residual)

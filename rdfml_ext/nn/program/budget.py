@@ -23,6 +23,11 @@ _WORK_PER_WINDOW_ELEMENT = 30
 _MOST_OPERATIONS = 60_000  # once composite operators are taken apart
 _MOST_AXES = 16
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+_ENUMERATIONS = {
+    "ScalarType": torch.dtype,
+    "Layout": torch.layout,
+    "MemoryFormat": torch.memory_format,
+}
 _META = torch.device("meta")
 
 
@@ -85,7 +90,7 @@ class _Rehearsal(DispatchMode):
             return _arithmetic(instruction, args, kwargs)
         given = _named(instruction.function, args, kwargs)
         for argument in schema_of(instruction.function).arguments:
-            _check_argument(str(argument.type), given.get(argument.name))
+            _check_argument(str(argument.real_type), given.get(argument.name))
         if check := operators.EXTRA_CHECKS.get(instruction.name.partition(".")[0]):
             check(given)
         takes_device = any(a.name == "device" for a in schema_of(instruction.function).arguments)
@@ -116,9 +121,8 @@ class _Rehearsal(DispatchMode):
         for tensor in outputs:
             if tensor.dtype not in operators.DTYPES or tensor.dim() > _MOST_AXES:
                 raise UnsafeProgramError(f"it makes a {tensor.dim()}-axis tensor of {tensor.dtype}")
-            self._check_bytes(
-                _elements(tensor) * tensor.element_size()
-            )  # A kernel may copy a view.
+            # A kernel may copy a view.
+            self._check_bytes(_elements(tensor) * tensor.element_size())
         if outputs and not op.is_view:
             self._count(name, given, inputs, outputs)
         return result
@@ -150,6 +154,10 @@ class _Rehearsal(DispatchMode):
 def _check_argument(kind: str, value: Any) -> None:
     if "Device" in kind and value not in (None, _META):
         raise InputError("it names a device")
+    for name, wanted in _ENUMERATIONS.items():
+        # PyTorch would take any integer for one of these, and index a table by it.
+        if name in kind and not isinstance(value, wanted | None):
+            raise InputError(f"{value!r:.40} is not a {name}")
     if isinstance(value, torch.layout) and value is not torch.strided:
         raise UnsafeProgramError(f"it makes a {value} tensor")
     numbers = value if isinstance(value, list) else [value]

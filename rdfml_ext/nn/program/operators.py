@@ -97,7 +97,10 @@ def check_safe(name: str) -> None:
     if name in ARITHMETIC or overload in _ONLY_OVERLOADS.get(packet, ()):
         return
     listed = packet in _SAFE or (packet.endswith("_") and packet[:-1] in _SAFE)
-    if not listed or any(argument.is_out for argument in schema_of(find(name)).arguments):
+    schema = schema_of(find(name))
+    # TorchScript's arithmetic on plain numbers and lists goes by the same names, and checks nothing.
+    on_tensors = packet.startswith("sym_") or any("Tensor" in str(r.type) for r in schema.returns)
+    if not (listed and on_tensors) or any(argument.is_out for argument in schema.arguments):
         raise UnsafeProgramError(f"the operator {name!r} is not known to check its bounds")
 
 
@@ -119,7 +122,8 @@ def _per_channel(given: dict[str, Any]) -> None:
 def _weight_norm(given: dict[str, Any]) -> None:
     v, g, axis = given["v"], given["g"], given.get("dim", 0)
     lengths = [size if i == axis else 1 for i, size in enumerate(v.shape)]
-    _require(g.dtype == v.dtype and list(g.shape) == lengths, "a weight's norms do not match it")
+    fit = v.numel() and g.dtype == v.dtype and list(g.shape) == lengths
+    _require(fit, "a weight's norms do not match it")
 
 
 def _division(given: dict[str, Any]) -> None:
