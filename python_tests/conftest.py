@@ -33,6 +33,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub"):
+        hub = pytest.importorskip("huggingface_hub")
+        try:
+            hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        except hub.errors.LocalEntryNotFoundError:
+            pytest.skip("the model is not cached, and the hub cannot be reached")
+
+
 @pytest.fixture(params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
 def device(request):
     if request.param == "cuda":

@@ -32,6 +32,18 @@ def test_a_stage_that_fails_or_hangs_hides_no_other(tmp_path):
     assert "--device cuda" in (tmp_path / "recovery.log").read_text()
 
 
+def test_a_whole_check_leaves_at_most_eight_files(tmp_path):
+    assert len(verdict(tmp_path, "")[1]) == 11
+    assert len({path.name for path in tmp_path.iterdir()} - {"python"}) <= 8
+
+
+def test_a_missing_package_is_named_before_the_build(tmp_path):
+    assert verdict(tmp_path, '"") echo msgspec;;')[1][0] == "build: FAILED"
+    log = (tmp_path / "build.log").read_text()
+    assert "msgspec" in log
+    assert "pip install" not in log
+
+
 def test_nothing_follows_a_failed_build(tmp_path):
     assert verdict(tmp_path, "*pip*) exit 1;;") == (
         1,

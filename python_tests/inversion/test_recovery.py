@@ -1,3 +1,4 @@
+import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -69,6 +70,7 @@ def test_the_inner_loop_reads_no_value_from_the_device(pool, device):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.filterwarnings("error:going on without", "error:.*capturable")
 def test_a_cuda_graph_reaches_the_loss_of_eager_steps(pool):
     jobs, cuda = [(0, 0), (1, 1)], torch.device("cuda", 0)
     eager, graphed = (
@@ -88,9 +90,8 @@ def test_tasks_inverted_together_end_as_they_do_alone(pool, device):
     assert (together - torch.cat(alone)).abs().mean() < 1e-3
 
 
-@pytest.mark.filterwarnings("ignore:going on without")
-@pytest.mark.parametrize("captures", [True, False])
-def test_a_graph_is_captured_on_its_warm_up_stream_or_done_without(captures, monkeypatch):
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_graph_is_captured_on_its_warm_up_stream_or_done_without(waits, monkeypatch, recwarn):
     cuda, ran = mock.MagicMock(), []
 
     @contextmanager
@@ -98,14 +99,20 @@ def test_a_graph_is_captured_on_its_warm_up_stream_or_done_without(captures, mon
         assert cuda.stream.call_args.args == (stream,)
         yield
         ran.pop()  # A captured step does not run.
-        if not captures:
-            raise RuntimeError("operation not permitted when stream is capturing")
         graph.replay = lambda: ran.append("replayed")
 
     cuda.graph = graph
     monkeypatch.setattr(graphs, "torch", mock.Mock(cuda=cuda))
-    graphs.repeat_as_graph(lambda: ran.append("eager"), 10, None)
-    assert ran == ["eager"] * 3 + ["replayed" if captures else "eager"] * 7
+
+    def step():
+        ran.append("eager")
+        if waits and cuda.set_sync_debug_mode.call_args == mock.call("warn"):
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+    graphs.repeat_as_graph(step, 10, None)
+    assert ran == ["eager"] * 3 + ["eager" if waits else "replayed"] * 7
+    assert len(recwarn) == waits
+    assert cuda.set_sync_debug_mode.call_args == mock.call(cuda.get_sync_debug_mode())
 
 
 def test_without_batchnorm_recovery_warns_once(monkeypatch):

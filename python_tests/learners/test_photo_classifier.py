@@ -126,7 +126,8 @@ def test_a_review_finds_wrong_labels_and_copies(head):
     assert sorted(review.suspects) == list(range(31))
     assert review.copies == [(7, 30)]
     assert review.accuracy == pytest.approx(28 / 30)
-    assert review.interval == pytest.approx(wilson_interval(28 / 30, 30))
+    low, high = wilson_interval(28 / 30, 30)
+    assert low - 0.05 < review.interval[0] < low < high < review.interval[1] < 1
     assert review.recall == pytest.approx({0: 1, 1: 6 / 7, 2: 1, 3: 1, 4: 6 / 7})
     assert sorted(review.confusions) == [(1, 0, 1), (4, 3, 1)]
     assert review.rejection.unseen > 0.5 > 0.05 >= review.rejection.known

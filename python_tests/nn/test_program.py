@@ -38,6 +38,7 @@ def value(index):
 HOSTILE = {
     "check its bounds": [["segment_reduce.default", [value(0), "sum"], []]],
     "remainder.int": [["remainder.int", [2, 0], []]],
+    "prim_dtype": [["to.prim_dtype", [value(0), None, False, True], []]],
     "not a MemoryFormat": [["to.dtype", [value(0), {"constant": "float32"}, True, False, -1], []]],
     "37.3 GB": [["ones.default", [[10**10]], []]],
     "2.0 GB": [

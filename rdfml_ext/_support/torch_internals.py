@@ -198,6 +198,14 @@ class _NoDispatchMode:
 DispatchMode: Any = _probe("torch.utils._python_dispatch", "TorchDispatchMode", _NoDispatchMode)
 
 
+_dispatcher_has = _probe("torch", "_C._dispatch_has_kernel", _no)
+
+
+def is_tensor_operator(function: Any) -> bool:
+    """As against one of TorchScript's own, which go by the same names."""
+    return bool(_dispatcher_has(function.name()))
+
+
 def schema_of(function: Any) -> Any:
     """The arguments of one overload of an operator. None for anything else."""
     return getattr(function, "_schema", None)

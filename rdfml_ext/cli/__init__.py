@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -81,7 +82,8 @@ def _ranks_of_torchrun(arguments: Sequence[str]) -> Iterator[None]:
     on_gpus = not re.search(r"--device[= ]cpu\b", " ".join(arguments)) and torch.cuda.is_available()
     if on_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
+    # One rank's recovery or validation can take hours. torchrun stops them all if one dies.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=timedelta(days=7))
     try:
         yield
     finally:

@@ -54,7 +54,6 @@ class Inverter:
             settings.lr,
             settings.betas,
             fused=True,
-            capturable=device.type == "cuda",
         )
         self.best = torch.zeros(*targets.shape, 3, size, size, device=device)
         self.best_loss = torch.full((len(targets),), torch.inf, device=device)
@@ -80,6 +79,8 @@ class Inverter:
             torch.where(better, losses, self.best_loss, out=self.best_loss)
             torch.where(better[:, None, None, None, None], images, self.best, out=self.best)
             self.clock += 1
+        if self.targets.is_cuda:  # Adam needs this inside a capture, and warns of it outside.
+            self.optimizer.param_groups[0]["capturable"] = torch.cuda.is_current_stream_capturing()
         self.optimizer.step()
 
     def run(self, cuda_graph: bool = False) -> Tensor:

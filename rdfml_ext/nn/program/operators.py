@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError
-from rdfml_ext._support.torch_internals import schema_of
+from rdfml_ext._support.torch_internals import is_tensor_operator, schema_of
 
 
 class UnsafeProgramError(InputError):
@@ -97,10 +97,9 @@ def check_safe(name: str) -> None:
     if name in ARITHMETIC or overload in _ONLY_OVERLOADS.get(packet, ()):
         return
     listed = packet in _SAFE or (packet.endswith("_") and packet[:-1] in _SAFE)
-    schema = schema_of(find(name))
-    # TorchScript's arithmetic on plain numbers and lists goes by the same names, and checks nothing.
-    on_tensors = packet.startswith("sym_") or any("Tensor" in str(r.type) for r in schema.returns)
-    if not (listed and on_tensors) or any(argument.is_out for argument in schema.arguments):
+    function = find(name)
+    writes_out = any(argument.is_out for argument in schema_of(function).arguments)
+    if not listed or writes_out or not is_tensor_operator(function):
         raise UnsafeProgramError(f"the operator {name!r} is not known to check its bounds")
 
 
