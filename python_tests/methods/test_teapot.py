@@ -7,6 +7,7 @@ import rdfml_ext as rx
 from rdfml_ext.inversion import RecoveredTask
 from rdfml_ext.methods.memory import MemoryBank
 from rdfml_ext.methods.plateau import Plateau
+from rdfml_ext.nn.augment import crop_and_flip
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,54 @@ def test_replayed_classes_come_in_groups_from_one_teacher():
     assert (values // 10 == values[..., :1] // 10).all()
     assert all(len(row.unique()) == 6 for row in values)
     assert len(values[:, 0, 0].unique()) > 8
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_support_images_stay_apart_in_replay(whole):
+    places = torch.arange(6, dtype=torch.uint8).view(1, 6, 1, 1, 1).expand(3, 6, 3, 2, 2)
+    memory, rng = MemoryBank(capacity=9, support=2), torch.Generator().manual_seed(0)
+    memory.add([RecoveredTask(0, torch.arange(3), places + 10 * again) for again in range(3)])
+    drawn = memory.whole(20, 5, rng) if whole else memory.interpolated(20, 3, 5, rng)
+    values = (255 * drawn.images[..., 0, 0, 0]).round()
+    assert (values[..., :2] % 10 < 2).all()
+    assert (values[..., 2:] % 10 >= 2).all()
+    assert (values // 10).unique().tolist() == [0, 1, 2]
+
+
+def test_support_images_can_come_from_a_run_of_their_own(pool):
+    def recovered(**more):
+        recovery = rx.inversion.Recovery(rx.inversion.PyramidImages(steps=2), ways=3, **more)
+        return recovery(pool, [0], 16, seed=0, device=torch.device("cpu"))[0]
+
+    both, queries = recovered(per_class=4, support=2), recovered(per_class=2)
+    assert torch.equal(both.outputs, queries.outputs)
+    assert torch.equal(both.images[:, 2:], queries.images)
+    assert not torch.equal(both.images[:, :2], queries.images)
+
+
+@pytest.mark.parametrize("learner", ["protonet", "anil", "maml"])
+@pytest.mark.parametrize("setting", ["soft_support", "crop_new", "support_apart", "shift_replayed"])
+def test_each_of_the_authors_choices_changes_what_is_learned(learner, setting, pool):
+    def losses(value):
+        config = rx.Teapot.preset("fast", learner).replace(TINY["teapot"], patience=9, **{setting: value})
+        method = rx.Teapot(pool, config=config, device="cpu")
+        return [method.step()["loss"] for _ in range(2)]
+
+    assert losses(True) != losses(False)
+
+
+def test_a_crop_uncovers_black():
+    moved = crop_and_flip(torch.ones(200, 1, 16, 16), torch.Generator().manual_seed(0))
+    assert moved.sum((1, 2, 3)).unique().tolist() == [196, 210, 224, 225, 240, 256]
+
+
+def test_rosy_follows_the_authors_rules(pool, data):
+    rules = {"rosy": rx.Teapot.preset("paper").rosy, "steps": 12}
+    method = tiny("teapot", pool, data, rules, select=rx.Rosy(len(pool)))
+    assert sorted(method.select(len(pool))) == list(range(len(pool)))
+    method._reward = iter([0.1, 0.2, 0.6]).__next__
+    method.fit()
+    assert method.selector.baseline == pytest.approx(0.3)
 
 
 def test_a_plateau_counts_misses_in_a_row():

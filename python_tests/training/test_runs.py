@@ -148,6 +148,18 @@ def test_pretraining_resumes_with_the_models_that_are_missing(data, tmp_path):
     )
 
 
+def test_a_pool_begun_at_the_rate_of_the_papers_text_goes_on_at_it(data, tmp_path):
+    small = {"models": 2, "epochs": 1, "width": 2, "input_size": 16}
+    begun = rx.PretrainConfig(lr=1e-3, schedule="constant", **small)
+    whole = rx.pretrain_pool(data.train, tmp_path, begun, device="cpu").describe()
+    (tmp_path / "model_0001.safetensors").unlink()
+    now = dataclasses.replace(rx.PretrainConfig.preset("paper"), **small)
+    with pytest.raises(rx.InputError, match="lr was"):
+        rx.pretrain_pool(data.train, tmp_path, dataclasses.replace(now, lr=0.5), resume=True)
+    resumed = rx.pretrain_pool(data.train, tmp_path, now, resume=True, device="cpu")
+    assert resumed.describe() == whole
+
+
 def test_the_papers_pretraining_is_60_shuffled_epochs_at_a_constant_rate(tmp_path, monkeypatch):
     images, rates, seen = torch.arange(10).view(10, 1, 1, 1).expand(-1, 3, 16, 16).byte(), [], []
     monkeypatch.setattr(torch.optim.Adam, "step", lambda o: rates.append(o.param_groups[0]["lr"]))
@@ -155,7 +167,7 @@ def test_the_papers_pretraining_is_60_shuffled_epochs_at_a_constant_rate(tmp_pat
     small = {"models": 1, "batch": 5, "width": 1, "input_size": 16}
     config = dataclasses.replace(rx.PretrainConfig.preset("paper"), **small)
     rx.pretrain_pool((images, torch.arange(10) % 5), tmp_path, config, device="cpu")
-    assert rates == [1e-3] * 120
+    assert rates == [0.01] * 120
     assert {len(epoch.unique()) for epoch in torch.cat(seen).view(60, 10)} == {10}
 
 

@@ -23,7 +23,7 @@ def pretrain(
         int | None,
         Option(help="Steps a classifier, in place of the preset's; 0 leaves them untrained."),
     ] = None,
-    preset: Annotated[str, Option(help="fast, or paper: 60 epochs at a rate of 0.001.")] = "fast",
+    preset: Annotated[str, Option(help="fast, or paper: 60 epochs at a rate of 0.01.")] = "fast",
     trigger: Annotated[
         str, Option(help="A backdoor, for testing defences: none, patch or blended.")
     ] = "none",

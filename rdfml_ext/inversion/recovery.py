@@ -13,7 +13,7 @@ from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.journal import remembered
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import derive_seed, generator, seeded
-from rdfml_ext._support.settings import NonNegative, Settings, Several, Size
+from rdfml_ext._support.settings import Index, NonNegative, Settings, Several, Size
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.images import to_bytes
 from rdfml_ext.inversion import critics
@@ -53,6 +53,8 @@ class Recovery(Settings):
         images: The parameterisation, and its optimiser's settings.
         ways: Classes a task, drawn at random from a larger head; a smaller head gives all it has.
         per_class: Images of each class.
+        support: So many of those come first, from a run of their own, and so share no generator
+            with the rest.
         bn_weight: The weight of the BN-statistic loss beside the cross-entropy.
         flip: Whether mirroring keeps an image's class. Turn it off for text and digits.
         stack: On a GPU, how many teachers of one shape are inverted as one network. None is as
@@ -72,10 +74,12 @@ class Recovery(Settings):
     flip: bool = True
     stack: Size | None = None
     cuda_graph: bool = True
+    support: Index = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("images.steps", self.images.steps)
+        check_count("support", self.support, 0, self.per_class - 1)
 
     def __call__(
         self,
@@ -121,8 +125,10 @@ class Recovery(Settings):
         size: int,
         device: torch.device,
         precision: Precision,
+        for_support: bool = False,
     ) -> Inverter:
         """The inner loop for (teacher, seed) pairs whose tasks have one shape."""
+        per_class = self.support if for_support else self.per_class - self.support
         teachers = [pool.load(teacher, device) for teacher, _ in jobs]
         require_logits((pool[teacher] for teacher, _ in jobs), "recovering images")
         critics.warn_once_without_bn(teachers)
@@ -130,8 +136,8 @@ class Recovery(Settings):
         for teacher, (_, seed) in zip(teachers, jobs, strict=True):
             rng = generator(seed, "task")
             outputs = torch.randperm(teacher.num_classes, generator=rng)[: self.ways].sort().values
-            labels = torch.arange(len(outputs)).repeat_interleave(self.per_class)
-            with seeded(seed, "images"):
+            labels = torch.arange(len(outputs)).repeat_interleave(per_class)
+            with seeded(seed, "support" if for_support else "images"):
                 image_models.append(self.images.build(labels, size).to(device))
             targets.append(outputs[labels])
             jitters.append(
@@ -163,17 +169,19 @@ class Recovery(Settings):
         device: torch.device,
         precision: Precision,
     ) -> list[RecoveredTask]:
-        with torch.inference_mode(False):
-            inverter = self.prepare(pool, jobs, size, device, precision)
-            images = (
-                to_bytes(inverter.run(self.cuda_graph)).cpu().unflatten(1, (-1, self.per_class))
-            )
-        outputs = inverter.targets[:, :: self.per_class].cpu().contiguous()
-        for (teacher, _), loss in zip(jobs, inverter.best_loss.cpu(), strict=True):
-            if not loss.isfinite():
-                raise InputError(
-                    f"{pool[teacher].name}: its loss is never finite, so it cannot be inverted"
-                )
+        runs = []
+        for for_support in (True, False) if self.support else (False,):
+            with torch.inference_mode(False):
+                inverter = self.prepare(pool, jobs, size, device, precision, for_support)
+                found = to_bytes(inverter.run(self.cuda_graph)).cpu()
+            for (teacher, _), loss in zip(jobs, inverter.best_loss.cpu(), strict=True):
+                if not loss.isfinite():
+                    raise InputError(
+                        f"{pool[teacher].name}: its loss is never finite, so it cannot be inverted"
+                    )
+            outputs = inverter.targets.cpu().unique_consecutive(dim=1)
+            runs.append(found.unflatten(1, (outputs.shape[1], -1)))
+        images = torch.cat(runs, 2)
         return [
             RecoveredTask(teacher, outputs[i], images[i]) for i, (teacher, _) in enumerate(jobs)
         ]

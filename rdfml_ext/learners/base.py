@@ -51,7 +51,12 @@ def warn_if_transductive(encoder: nn.Module) -> None:
 
 
 def balancing_weights(labels: Tensor, ways: int) -> Tensor:
-    """A weight for each of (*, S) labels, so that every class counts the same. They average one."""
+    """A weight for each of (*, S) labels, so that every class counts the same. They average one.
+
+    Soft labels, which are (*, S, ways) probabilities, all weigh one.
+    """
+    if labels.is_floating_point():
+        return labels.new_ones(labels.shape[:-1])
     ones = torch.ones_like(labels, dtype=torch.float32)
     sizes = ones.new_zeros(*labels.shape[:-1], ways).scatter_add(-1, labels, ones)
     return labels.shape[-1] / ((sizes > 0).sum(-1, keepdim=True) * sizes.gather(-1, labels))

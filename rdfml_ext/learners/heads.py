@@ -132,7 +132,8 @@ class Anil(Head, Settings):
         start = first_head(vars(self).get("_encoder"), ways)
         weight, bias = start or (support.new_zeros(ways, support.shape[2]), support.new_zeros(ways))
         weight, bias = weight.T.to(support), bias.to(support)
-        targets = F.one_hot(labels, ways).to(support.dtype)
+        targets = labels if labels.is_floating_point() else F.one_hot(labels, ways)
+        targets = targets.to(support.dtype)
         rates = (self.inner_lr / support.shape[1] * balancing_weights(labels, ways))[..., None]
         for _ in range(self.train_steps if training else self.test_steps):
             step = rates.to(support.dtype) * ((support @ weight + bias).softmax(-1) - targets)

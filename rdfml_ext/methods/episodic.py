@@ -15,12 +15,18 @@ def check_trainable(learner: Learner) -> None:
 
 
 def query_logits(
-    learner: Learner, encoder: nn.Module, images: Tensor, shots: int, mix: Tensor | None = None
+    learner: Learner,
+    encoder: nn.Module,
+    images: Tensor,
+    shots: int,
+    mix: Tensor | None = None,
+    soft_labels: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Adapt to the first `shots` images of each class, and classify the rest.
 
     Args:
         images: (tasks, ways, per_class, 3, H, W).
+        soft_labels: (tasks, ways * shots, ways) probabilities to adapt to, in place of the classes.
 
     Returns:
         The queries' (N, ways) logits and (N,) labels.
@@ -29,6 +35,7 @@ def query_logits(
     classes = torch.arange(ways, device=images.device)
     support, query = images[:, :, :shots].flatten(1, 2), images[:, :, shots:].flatten(1, 2)
     labels = classes.repeat_interleave(shots).expand(tasks, -1)
+    labels = labels if soft_labels is None else soft_labels
     logits = learner.meta_logits(encoder, support, labels, query, ways, mix)
     return logits.flatten(0, 1), classes.repeat_interleave(per_class - shots).repeat(tasks)
 

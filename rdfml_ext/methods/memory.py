@@ -29,11 +29,17 @@ class MemoryBank:
         capacity: Tasks kept; the oldest leave first.
         batches_per_class: Recoveries of one class that are drawn from.
         device: Where the images are kept.
+        support: If above zero, a class's first images are a support set, of this size. A replayed
+            class then starts with as many of those, and goes on with the others.
     """
 
-    def __init__(self, capacity: int, batches_per_class: int = 20, device: Device = "cpu") -> None:
+    def __init__(
+        self, capacity: int, batches_per_class: int = 20, device: Device = "cpu", support: int = 0
+    ) -> None:
+        self.capacity = capacity
+        self.batches_per_class = batches_per_class
         self.device = device
-        self.capacity, self.batches_per_class = capacity, batches_per_class
+        self.support = support
         self.tasks: list[RecoveredTask] = []
         self.added = 0
         self._classes: list[list[Tensor]] = []
@@ -61,12 +67,21 @@ class MemoryBank:
         """
         size = len(self._classes[0][0])
         classes = self._shuffled_in_groups(count, together, rng)[:, :ways]
-        sizes = torch.tensor([size * len(batches) for batches in self._classes])
-        drawn = distinct_below(sizes[classes], per_class, rng)
+        recoveries = torch.tensor([len(batches) for batches in self._classes])[classes]
+        parts = []  # Of numbers that count through a class's recoveries, one after another.
+        for start, length, wanted in self._parts(size, per_class):
+            within = distinct_below(recoveries * length, wanted, rng)
+            parts.append(within // length * size + start + within % length)
+        drawn = torch.cat(parts, -1)
         picks = zip(classes.flatten().tolist(), drawn.flatten(0, 1).tolist(), strict=True)
         images = [self._classes[c][i // size][i % size] for c, indices in picks for i in indices]
         teachers = self._teachers[classes].unique().tolist()
         return Replay(to_floats(torch.stack(images)).unflatten(0, drawn.shape), teachers)
+
+    def _parts(self, size: int, per_class: int) -> list[tuple[int, int, int]]:
+        """The start and the length of each part of a recovery, and how many to draw from it."""
+        queries = self.support, size - self.support, per_class - self.support
+        return [(0, self.support, self.support), queries] if self.support else [queries]
 
     def _shuffled_in_groups(self, count: int, together: int, rng: torch.Generator) -> Tensor:
         """`count` orders of all classes. Each teacher's are cut into groups, which stay whole."""
@@ -80,7 +95,10 @@ class MemoryBank:
         """Stored tasks as they are."""
         tasks = [self.tasks[i] for i in torch.randint(len(self.tasks), (count,), generator=rng)]
         ways = min(len(task.images) for task in tasks)
-        order = torch.randperm(tasks[0].images.shape[1], generator=rng)[:per_class]
+        parts = self._parts(tasks[0].images.shape[1], per_class)
+        order = torch.cat(
+            [start + torch.randperm(length, generator=rng)[:n] for start, length, n in parts]
+        )
         images = torch.stack([task.images[:ways, order] for task in tasks])
         return Replay(to_floats(images), sorted({task.teacher for task in tasks}))
 

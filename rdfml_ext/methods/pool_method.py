@@ -13,7 +13,7 @@ from rdfml_ext.evaluation.clean import evaluate, task_shape
 from rdfml_ext.inversion import RecoveredTask, Recovery
 from rdfml_ext.learners import Head
 from rdfml_ext.learners.registry import learner_for
-from rdfml_ext.methods.selection import Choice, Selector, pool_to_use
+from rdfml_ext.methods.selection import Choice, Rosy, RosyRules, Selector, pool_to_use
 from rdfml_ext.pool import ModelPool, Teacher
 from rdfml_ext.training import Config, Method
 from rdfml_ext.training.method import validation_images
@@ -85,27 +85,27 @@ class PoolMethod(Method[C]):
 
     def reward(self, teachers: Sequence[int]) -> None:
         """Tell a selector that learns how well the encoder does after training on `teachers`."""
-        if self.selector.learns:
+        if self.selector.learns and (self.steps_done + 1) % self._rules().every == 0:
             shares = ranks.gather(list(teachers))  # Ranks may have drawn different ones.
             alike = all(share == shares[0] for share in shares)
             self.selector.update(
                 shares[0] if alike else sorted(set().union(*shares)), self._reward()
             )
 
+    def _rules(self) -> RosyRules:
+        return self.selector.rules if isinstance(self.selector, Rosy) else RosyRules()
+
     def _reward(self) -> float:
-        """Accuracy on a handful of fixed validation tasks, few enough to score at every step."""
+        """Accuracy on a handful of validation tasks, few enough to score at every step."""
         assert self.val is not None
         few = self.val.subset(range(min(len(self.val.classes), _REWARD_CLASSES)), _REWARD_IMAGES)
         is_head = isinstance(learner_for(self.encoder, None), Head)
-        episodes, precision = (
-            _REWARD_TASKS if is_head else _REWARD_TASKS_IF_TUNED,
-            self.config.precision,
-        )
+        tasks: dict[str, Any] = {"episodes": _REWARD_TASKS if is_head else _REWARD_TASKS_IF_TUNED}
+        if fresh := self._rules().fresh_tasks:
+            tasks = {"episodes": fresh, "seed": derive_seed(self.seed, "reward", self.steps_done)}
+        precision = self.config.precision
         return (
-            evaluate(
-                self.encoder, few, **task_shape(few), episodes=episodes, precision=precision
-            ).mean
-            / 100
+            evaluate(self.encoder, few, **task_shape(few), **tasks, precision=precision).mean / 100
         )
 
     def recover(self, recovery: Recovery, teachers: Sequence[int]) -> list[RecoveredTask]:

@@ -5,13 +5,15 @@ import statistics
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
 from rdfml_ext._support.devices import Device
 from rdfml_ext._support.errors import InputError, check_choice, check_count
+from rdfml_ext._support.settings import Count, Settings, Size
 from rdfml_ext.data.image_set import ImageSet, largest_side
 from rdfml_ext.evaluation import audit
 from rdfml_ext.evaluation.backdoors import natural_images
@@ -88,6 +90,24 @@ class Uniform(Selector):
         return torch.full((len(self),), 1 / len(self))
 
 
+@dataclass(frozen=True)
+class RosyRules(Settings):
+    """What ROSY's paper leaves open.
+
+    Attributes:
+        distinct: Whether one step's teachers are drawn without replacement.
+        baseline: What a reward is compared with: a moving average, or the mean of all so far.
+        every: The steps from one reward to the next.
+        fresh_tasks: A reward is the accuracy on so many new validation tasks. With None, it is that
+            on the same 50 each time, so that rewards differ only as the encoder does.
+    """
+
+    distinct: bool = False
+    baseline: Literal["moving", "mean"] = "moving"
+    every: Count = 1
+    fresh_tasks: Size | None = None
+
+
 class Rosy(Selector):
     """One weight a teacher, sampled by softmax and learned by REINFORCE. As published.
 
@@ -95,6 +115,9 @@ class Rosy(Selector):
         size: The number of teachers.
         lr: Adam's rate.
         momentum: Of the moving average of rewards that serves as the baseline.
+
+    Attributes:
+        rules: How it draws and learns. TEAPOT sets them to its `rosy` settings.
 
     Example:
         >>> selector = rx.Rosy(3)
@@ -105,6 +128,7 @@ class Rosy(Selector):
     """
 
     learns = True
+    rules = RosyRules()
 
     def __init__(self, size: int, *, lr: float = 0.1, momentum: float = 0.9) -> None:
         super().__init__(size)
@@ -146,7 +170,8 @@ class Rosy(Selector):
     def select(self, count: int, rng: torch.Generator | None = None) -> list[int]:
         if self.vetted:
             return super().select(count, rng)
-        return self.probabilities.multinomial(count, replacement=True, generator=rng).tolist()
+        distinct = self.rules.distinct and count <= len(self)
+        return self.probabilities.multinomial(count, not distinct, generator=rng).tolist()
 
     @torch.enable_grad()
     def update(self, chosen: Sequence[int], reward: float) -> None:
@@ -154,7 +179,9 @@ class Rosy(Selector):
         self._optimizer.zero_grad()
         (-(reward - baseline) * self._log_probabilities()[list(chosen)].sum()).backward()
         self._optimizer.step()
-        self.baseline = self._momentum * baseline + (1 - self._momentum) * reward
+        rewards = int(self._optimizer.state[self.weights]["step"])
+        momentum = 1 - 1 / rewards if self.rules.baseline == "mean" else self._momentum
+        self.baseline = momentum * baseline + (1 - momentum) * reward
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -52,6 +52,15 @@ def shift_and_flip(images: Tensor, rng: torch.Generator, flip: bool = True) -> T
     return jitter.to(images.device)(images)
 
 
+def crop_and_flip(images: Tensor, rng: torch.Generator, flip: bool = True) -> Tensor:
+    """As `shift_and_flip`, but what a shift uncovers is black."""
+    size = images.shape[-1]
+    reach = size // 8
+    jitter = Jitter.draw(images.shape[:-3], size + 2 * reach, rng, reach=reach, flip=flip)
+    moved = jitter.to(images.device)(F.pad(images, [reach] * 4))
+    return moved[..., reach : reach + size, reach : reach + size]
+
+
 def zoom(images: Tensor, size: int, rng: torch.Generator) -> Tensor:
     """From each of (N, C, H, H) images, a square of 60 to 100% of its side, at `size` pixels."""
     scale = 0.6 + 0.4 * torch.rand(len(images), 1, 1, generator=rng)

@@ -20,14 +20,24 @@ _RENAMED = {
     "labellers_a_round": "labellers_per_round",
     "least_tasks": "min_tasks",
 }
-# For the settings that format 1 lacks, the values that give its behaviour.
-_ADDED: dict[str, dict[str, Any]] = {
+# For the settings that each format added, the values that give the behaviour before it.
+_ADDED_IN_2: dict[str, dict[str, Any]] = {
     "distill": {"choose": False, "noise": 0.0},
     "teapot": {"plateau_restarts": False},
     "resistance": {"unify_from": 0.0, "head": "nearest-mean", "embedding_length": 1.0},
 }
-
-
+_ADDED_IN_3: dict[str, dict[str, Any]] = {
+    "distill": {"max_macs": None, "anchored": False, "attack_steps": 1, "eps_ramp": 0.0},
+    "teapot": {
+        "support_apart": False,
+        "soft_support": False,
+        "crop_new": False,
+        "shift_replayed": True,
+        "rosy": {"distinct": False, "baseline": "moving", "every": 1, "fresh_tasks": None},
+    },
+}
+# The `paper` preset of pre-training took these from the paper's text, and not from its code.
+_PRETRAINING_BY_THE_TEXT = {"lr": 1e-3, "batch": 64, "precision": "auto"}
 # Before format 3, a frozen run listed these settings of training, though it ignored them.
 _IGNORED_BY_FROZEN = ("steps", "validate_every", "precision", "encoder")
 
@@ -36,10 +46,20 @@ def migrate(description: dict[str, Any]) -> dict[str, Any]:
     """A `run.json`. Its "format" stays the file's own."""
     if description["format"] < 2:
         description = _from_format_1(description)
-    if description["format"] < 3 and description["encoder"].get("arch") == "frozen":
-        config = {k: v for k, v in description["config"].items() if k not in _IGNORED_BY_FROZEN}
-        description = description | {"config": config, "trained": False}
-    return description
+    return _from_format_2(description) if description["format"] < 3 else description
+
+
+def migrate_pretraining(
+    stored: Any, given: dict[str, Any], paper: dict[str, Any]
+) -> dict[str, Any]:
+    """The changes to `given` that let a pool go on as the earlier `paper` preset began it."""
+    if not isinstance(stored, dict) or stored.get("schedule") != paper["schedule"]:
+        return {}
+    return {
+        key: value
+        for key, value in _PRETRAINING_BY_THE_TEXT.items()
+        if stored.get(key) == value and given[key] == paper[key]
+    }
 
 
 def migrate_checkpoint(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,8 +77,16 @@ def migrate_state(method: str, state: Mapping[str, Any]) -> dict[str, Any]:
     return {**added, **state}
 
 
+def _from_format_2(description: dict[str, Any]) -> dict[str, Any]:
+    if description["encoder"].get("arch") == "frozen":
+        config = {k: v for k, v in description["config"].items() if k not in _IGNORED_BY_FROZEN}
+        return description | {"config": config, "trained": False}
+    added = _ADDED_IN_3.get(description["method"], {})
+    return description | {"config": added | description["config"]}
+
+
 def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
-    config = _ADDED.get(description["method"], {}) | _settings(description["config"])
+    config = _ADDED_IN_2.get(description["method"], {}) | _settings(description["config"])
     # Format 1 did not record the preset, but these two options can be told from the settings.
     preset = {}
     if isinstance(learner := config.get("learner"), dict):

@@ -24,7 +24,16 @@ from rdfml_ext._support.files import (
 )
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator, seeded
-from rdfml_ext._support.settings import Index, NonNegative, Settings, Several, Share, Size, to_json
+from rdfml_ext._support.settings import (
+    Index,
+    NonNegative,
+    Settings,
+    Several,
+    Share,
+    Size,
+    override,
+    to_json,
+)
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.resident import ResidentImages
 from rdfml_ext.data.triggers import Trigger
@@ -32,6 +41,7 @@ from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.preprocess import Preprocess
 from rdfml_ext.pool import ModelPool, manifest
+from rdfml_ext.training.migrations import migrate_pretraining
 from rdfml_ext.training.resuming import differences, refuse_changes
 from rdfml_ext.training.run import sole_writer
 
@@ -82,9 +92,11 @@ class PretrainConfig(Settings):
 
     @classmethod
     def preset(cls, name: str = "fast") -> "PretrainConfig":
-        """The defaults, "fast"; or "paper", the TEAPOT paper's 60 epochs at a rate of 0.001."""
+        """The defaults, "fast"; or "paper": 60 epochs, as the TEAPOT authors' code has them."""
         check_choice("pretrain preset", name, ("fast", "paper"))
-        return cls() if name == "fast" else cls(lr=1e-3, epochs=60, schedule="constant")
+        if name == "fast":
+            return cls()
+        return cls(lr=0.01, batch=128, epochs=60, schedule="constant", precision="float32")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -154,6 +166,14 @@ def _train_one(
     return model
 
 
+def _as_begun(folder: Path, config: PretrainConfig) -> PretrainConfig:
+    if not (folder / _RECIPE).exists():
+        return config
+    stored = read_json_object(folder / _RECIPE).get("config")
+    paper = to_json(PretrainConfig.preset("paper"))
+    return override(config, migrate_pretraining(stored, to_json(config), paper))
+
+
 def _claim(folder: Path, recipe: dict[str, Any], resume: bool) -> None:
     if resume and (folder / _RECIPE).exists():
         refuse_changes(folder, differences(read_json_object(folder / _RECIPE), recipe))
@@ -176,6 +196,7 @@ def pretrain_pool(
     Ranks share the models out, and each writes its own, so they need a common file system.
     """
     images, config, folder = ImageSet.of(data), config or PretrainConfig(), Path(out).expanduser()
+    config = _as_begun(folder, config) if resume else config
     images.require(config.ways, 1, "the training data")
     target = resolve_device(device)
     sample = images.load(torch.linspace(0, len(images) - 1, 256).long(), config.input_size)

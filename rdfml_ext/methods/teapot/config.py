@@ -8,6 +8,7 @@ from rdfml_ext._support.settings import Count, Several, Share, Size, formerly
 from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery
 from rdfml_ext.learners import Anil, Learner, Maml, ProtoNet
 from rdfml_ext.methods.episodic import check_trainable
+from rdfml_ext.methods.selection import RosyRules
 from rdfml_ext.nn.encoder import EncoderSpec
 from rdfml_ext.training import Config, Optimisation
 
@@ -39,6 +40,13 @@ class TeapotConfig(Config):
         fade: The most by which replayed images lose colour, which recovery exaggerates.
         interpolate: Draw replayed classes across stored tasks; otherwise replay whole tasks.
         teacher_guided: Learn new tasks from the teacher's predictions; otherwise from hard labels.
+        support_apart: Whether a task's support images come from a run of recovery of their own, and
+            stay apart from its queries in replay.
+        soft_support: Whether the learner also adapts to the teacher's predictions on a new task's
+            support images, in place of their classes.
+        crop_new: Whether new tasks' images are shifted, over black, and mirrored.
+        shift_replayed: Whether replayed images are shifted, over their reflection, and mirrored.
+        rosy: How ROSY draws teachers and is rewarded, if it is used.
 
     Example:
         >>> rx.TeapotConfig().replace(memory_tasks=20).memory_tasks
@@ -68,6 +76,11 @@ class TeapotConfig(Config):
     interpolate: bool = True
     teacher_guided: bool = True
     plateau_restarts: bool = False
+    support_apart: bool = False
+    soft_support: bool = False
+    crop_new: bool = False
+    shift_replayed: bool = True
+    rosy: RosyRules = field(default_factory=RosyRules)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,7 +98,9 @@ PAPER = TeapotConfig(
     encoder=EncoderSpec(),
     learner=ProtoNet(),
     optimisation=Optimisation("adam", 1e-3, warm_up=None),
+    precision="float32",
     recovery=Recovery(GeneratorImages()),
+    support_apart=True,
     opening_tasks=4,
     check_every=1,
     plateau_restarts=True,
@@ -98,6 +113,9 @@ PAPER = TeapotConfig(
     queries=15,
     blend=0.0,
     fade=0.0,
+    crop_new=True,
+    shift_replayed=False,
+    rosy=RosyRules(distinct=True, baseline="mean", every=4, fresh_tasks=4),
 )
 # On unit embeddings, one large step makes a linear head much like the nearest class mean. A second
 # of that size would overshoot.
@@ -113,6 +131,6 @@ FOR_LEARNER: dict[tuple[str, str], dict[str, Any]] = {
         "steps": 1500,
     },
     ("paper", "protonet"): {},
-    ("paper", "anil"): {"learner": Anil(), "encoder.task_ways": 5},
-    ("paper", "maml"): {"learner": Maml(), "encoder.task_ways": 5},
+    ("paper", "anil"): {"learner": Anil(), "encoder.task_ways": 5, "soft_support": True},
+    ("paper", "maml"): {"learner": Maml(), "encoder.task_ways": 5, "soft_support": True},
 }

@@ -1,5 +1,6 @@
 """TEAPOT's two kinds of step: on new tasks, and on replayed ones."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -17,8 +18,9 @@ from rdfml_ext.methods.episodic import kl_divergence, query_logits
 from rdfml_ext.methods.memory import MemoryBank, Replay
 from rdfml_ext.methods.plateau import Plateau
 from rdfml_ext.methods.pool_method import PoolMethod
+from rdfml_ext.methods.selection import Rosy
 from rdfml_ext.methods.teapot.config import FAST, FOR_LEARNER, PAPER, TeapotConfig
-from rdfml_ext.nn.augment import fade_colours, mix_images, shift_and_flip
+from rdfml_ext.nn.augment import crop_and_flip, fade_colours, mix_images, shift_and_flip
 from rdfml_ext.pool.pool import require_logits
 from rdfml_ext.training.method import Stateful
 from rdfml_ext.training.optimisation import Updater
@@ -51,18 +53,23 @@ class Teapot(PoolMethod[TeapotConfig]):
         return super().preset(name, learner=learner, **options)
 
     def setup(self) -> None:
+        config = self.config
         require_logits(self._eligible_teachers(), self.name)
-        self.encoder = self.new_encoder(self.config.learner)
-        self.update = Updater(self.encoder, self.config.optimisation, self.config.steps)
-        self.memory, self.plateau = (
-            MemoryBank(self.config.memory_tasks, device=self.device),
-            Plateau(),
+        self.encoder = self.new_encoder(config.learner)
+        self.update = Updater(self.encoder, config.optimisation, config.steps)
+        support = config.shots if config.support_apart else 0
+        self._recovery = dataclasses.replace(
+            config.recovery, support=support or config.recovery.support
         )
+        self.memory = MemoryBank(config.memory_tasks, device=self.device, support=support)
+        self.plateau = Plateau()
+        if isinstance(self.selector, Rosy):
+            self.selector.rules = config.rosy
 
     def train_step(self) -> dict[str, float]:
         if self._wants_new_tasks():
             teachers = self.select(self.config.teachers_per_step)
-            tasks = self.recover(self.config.recovery, teachers)
+            tasks = self.recover(self._recovery, teachers)
             self.memory.add(tasks)
             if self.config.plateau_restarts:
                 self.plateau.best = -1.0
@@ -85,20 +92,28 @@ class Teapot(PoolMethod[TeapotConfig]):
         return self._watching() and self.plateau.reached(self.config.patience)
 
     def _new_task_loss(self, tasks: Sequence[RecoveredTask]) -> Tensor:
-        losses, shots = [], self.config.shots
-        for task in ranks.my_items(tasks):
-            images = to_floats(task.images).to(self.device)
-            with self.autocast():
-                logits, labels = query_logits(
-                    self.config.learner, self.encoder, images[None], shots
-                )
-                if self.config.teacher_guided:
-                    teacher = self.pool.load(task.teacher, self.device)
-                    taught = teacher(images[:, shots:].flatten(0, 1))[:, task.outputs]
-                    losses.append(kl_divergence(taught, logits))
-                else:
-                    losses.append(F.cross_entropy(logits, labels))
-        return torch.stack(losses).mean()
+        rng = self.rng("new tasks")
+        return torch.stack([self._task_loss(task, rng) for task in ranks.my_items(tasks)]).mean()
+
+    def _task_loss(self, task: RecoveredTask, rng: torch.Generator) -> Tensor:
+        config, shots = self.config, self.config.shots
+        images = to_floats(task.images).to(self.device)
+        if config.crop_new:
+            images = crop_and_flip(images, rng, config.recovery.flip)
+
+        def taught(part: Tensor) -> Tensor:
+            return self.pool.load(task.teacher, self.device)(part.flatten(0, 1))[:, task.outputs]
+
+        with self.autocast():
+            soft_labels = None
+            if config.teacher_guided and config.soft_support:
+                soft_labels = taught(images[:, :shots]).float().softmax(1)[None]
+            logits, labels = query_logits(
+                config.learner, self.encoder, images[None], shots, soft_labels=soft_labels
+            )
+            if config.teacher_guided:
+                return kl_divergence(taught(images[:, shots:]), logits)
+            return F.cross_entropy(logits, labels)
 
     def _draw_replay(self, rng: torch.Generator) -> Replay:
         config, per_class = self.config, self.config.shots + self.config.queries
@@ -110,7 +125,8 @@ class Teapot(PoolMethod[TeapotConfig]):
 
     def _replay_loss(self, images: Tensor, rng: torch.Generator) -> Tensor:
         config, count = self.config, len(images)
-        images = shift_and_flip(images, rng, config.recovery.flip)
+        if config.shift_replayed:
+            images = shift_and_flip(images, rng, config.recovery.flip)
         beta = (math.pi / 2 * torch.rand(count, generator=rng)).sin().square()  # Beta(0.5, 0.5)
         mix = beta * (torch.rand(count, generator=rng) < config.mix)
         with self.autocast():
