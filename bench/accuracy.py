@@ -1,7 +1,8 @@
 """Train and score a suite of experiments on the test classes, and write its table.
 
 Each run has a process of its own, which gives its peak memory. Finished runs are kept in --out,
-so the same command goes on where it stopped.
+so the same command goes on where it stopped. They are used again only by the same code, with the
+same settings.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import numpy as np
 from experiments import SUITES
 from lab import Experiment, Lab, is_benign
 from matplotlib.figure import Figure
-from measure import machine, publish, table
+from measure import fingerprint, machine, publish, table
 from torch import nn
 
 import rdfml_ext as rx
@@ -31,6 +32,7 @@ from rdfml_ext.nn.cost import blank_image, counting_macs
 from rdfml_ext.ops._backend import retain_freed_memory
 
 RSR, ACCURACY = "RSR", "five-shot accuracy"
+_CHOOSE_RUNS = ("suite", "seeds", "only", "out")  # The flags that change no run's result.
 
 
 def test_images(lab: Lab, per_class: int | None) -> rx.ImageSet:
@@ -73,6 +75,11 @@ def train(
     return encoders, facts | curves
 
 
+def key_of(arguments: argparse.Namespace) -> str:
+    settings = {name: value for name, value in vars(arguments).items() if name not in _CHOOSE_RUNS}
+    return fingerprint(settings, machine(resolve_device(arguments.device))["bfloat16"])
+
+
 def run(suite: str, name: str, seed: int, folder: Path, arguments: argparse.Namespace) -> None:
     retain_freed_memory()
     experiment, device = SUITES[suite][name], resolve_device(arguments.device)
@@ -86,6 +93,8 @@ def run(suite: str, name: str, seed: int, folder: Path, arguments: argparse.Name
         arguments.preset,
         arguments.size,
         assignments(arguments.set),
+        arguments.models,
+        key_of(arguments),
     )
     encoders, result = train(experiment, lab, folder)
     test, last = test_images(lab, experiment.per_class), encoders["LAST"]
@@ -125,7 +134,7 @@ def _mean(values: Sequence[float], digits: int = 1) -> str:
     return f"{statistics.mean(values):.{digits}f}{spread}"
 
 
-def row(name: str, experiment: Experiment, results: list[dict[str, Any]]) -> dict[str, object]:
+def row(name: str, paper: str, results: list[dict[str, Any]]) -> dict[str, object]:
     """Scores are the seeds' mean and deviation, costs their largest, and the rest the first's."""
     cells: dict[str, object] = {"run": name, "seeds": len(results)}
     for key, first in results[0].items():
@@ -137,7 +146,7 @@ def row(name: str, experiment: Experiment, results: list[dict[str, Any]]) -> dic
         elif key != ACCURACY:
             scores = isinstance(first, list)
             cells[key] = " / ".join(map(_mean, zip(*values, strict=True))) if scores else first
-    return cells | ({"paper": experiment.paper} if experiment.paper else {})
+    return cells | ({"paper": paper} if paper else {})
 
 
 def plot(results: dict[str, list[dict[str, Any]]], key: str, path: Path) -> None:
@@ -191,6 +200,7 @@ def main() -> None:
         type=Path,
         help="holds the pools cifar-fs and off-domain; by default the first is trained",
     )
+    parser.add_argument("--models", type=int, default=100, help="in a pool that is trained")
     parser.add_argument("--target", action="append", help="data of another domain to score on")
     parser.add_argument("--seeds", type=int, help="in place of each experiment's own number")
     parser.add_argument(
@@ -204,9 +214,10 @@ def main() -> None:
     arguments = parser.parse_args()
     forks, results = multiprocessing.get_context("forkserver"), {}
     forks.set_forkserver_preload(["rdfml_ext", "torch._dynamo"])
-    for name, experiment in SUITES[arguments.suite].items():
+    suite, runs = SUITES[arguments.suite], arguments.out / f"{arguments.suite}-{key_of(arguments)}"
+    for name, experiment in suite.items():
         for seed in range(arguments.seeds or experiment.seeds):
-            folder = arguments.out / arguments.suite / re.sub(r"\W+", "-", f"{name} {seed}")
+            folder = runs / re.sub(r"\W+", "-", f"{name} {seed}")
             if re.search(arguments.only, name) and not (folder / "result.json").exists():
                 process = forks.Process(
                     target=run, args=(arguments.suite, name, seed, folder, arguments)
@@ -219,7 +230,8 @@ def main() -> None:
                 results.setdefault(name, []).append(
                     json.loads((folder / "result.json").read_text())
                 )
-    rows = [row(name, SUITES[arguments.suite][name], found) for name, found in results.items()]
+    on_cifar = arguments.split == "cifar-fs"
+    rows = [row(name, suite[name].paper * on_cifar, found) for name, found in results.items()]
     publish(
         arguments.out,
         arguments.suite,
@@ -229,7 +241,7 @@ def main() -> None:
     )
     for key, name in (RSR, "rsr"), (ACCURACY, "accuracy"):
         plot(results, key, arguments.out / f"{arguments.suite}-{name}.png")
-    plot_trade_off(SUITES[arguments.suite], results, arguments.out / f"{arguments.suite}.png")
+    plot_trade_off(suite, results, arguments.out / f"{arguments.suite}.png")
 
 
 if __name__ == "__main__":

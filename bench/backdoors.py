@@ -13,7 +13,7 @@ from typing import Any
 
 from experiments import DINO, OPENING, RESNET
 from lab import BENIGN
-from measure import machine, publish, table
+from measure import fingerprint, machine, publish, table
 
 import rdfml_ext as rx
 from rdfml_ext._support.devices import resolve_device
@@ -50,6 +50,8 @@ def main() -> None:
     clean = list(rx.ModelPool.from_folder(arguments.pools / BENIGN))
     configs = {kind: rx.PretrainConfig(arguments.models, trigger=kind) for kind in KINDS}
 
+    key = fingerprint(arguments.data, arguments.pools, arguments.models)
+
     def trained(name: str, config: rx.PretrainConfig, seed: int) -> list[rx.Teacher]:
         return list(rx.pretrain_pool(data.train, folder / name, config, seed=seed, resume=True))
 
@@ -84,7 +86,7 @@ def main() -> None:
         return row
 
     def kept(name: str, work: Any, *inputs: Any) -> list[dict[str, str]]:
-        path = folder / f"{re.sub(r'[^a-zA-Z0-9]+', '-', name)}.json"
+        path = folder / f"{re.sub(r'[^a-zA-Z0-9]+', '-', name)}-{key}.json"
         if re.search(arguments.only, name) and not path.exists():
             found = work(*inputs)
             folder.mkdir(parents=True, exist_ok=True)

@@ -24,6 +24,20 @@ SMALL = {
     "memory_tasks": 20,
     "ways": 10,
 }
+# For the paper's claim of a fall from the peak. A rate that fell to zero would hide that, so the
+# optimiser, the encoder and the five-way tasks are the paper's, with fewer images in each.
+LONG = SMALL | {
+    "steps": 20_000,
+    "validate_every": 1000,
+    "optimisation": rx.Optimisation("adam", 1e-3, warm_up=None),
+    "encoder": rx.EncoderSpec(),
+    "learner": rx.learners.ProtoNet(),
+    "replay_tasks": 4,
+    "ways": 5,
+    "together": 1,
+    "blend": 0.0,
+    "fade": 0.0,
+}
 # For tables 6 and 8, which vary the memory and the pool: 100 tasks early on, and all of them kept.
 OPENING = {
     "steps": 800,
@@ -53,8 +67,8 @@ def on_pool(
     )
 
 
-def small(changes: Any = None) -> Callable[[Lab], Any]:
-    return on_pool(ThriftyTeapot, changes, budget=SMALL)
+def long(changes: Any = None) -> Callable[[Lab], Any]:
+    return on_pool(ThriftyTeapot, changes, budget=LONG)
 
 
 def resistance(changes: Any = None, budget: Any = None, **more: Any) -> Callable[[Lab], Any]:
@@ -165,6 +179,7 @@ _SWEPT: dict[str, Any] = {
     "attacked": {5: 20},
     "attacked_queries": 3,
 }
+_LONG_PURER = {key: LONG[key] for key in ("steps", "validate_every", "optimisation")}
 _BOUND, _WIDE = {"max_macs": 120e6}, {"encoder.width": 64}
 _CONV4S, _ALL_CONV4S = (BENIGN,), (BENIGN, POISON)
 _THIRD = {"steps": 3000, "labelling_macs": 2e12}
@@ -173,12 +188,10 @@ _NO_FLIP = {"recovery.flip": False, "steps": 1500}
 SUITES: dict[str, dict[str, Experiment]] = {
     "main": {
         "distillation": Experiment(on_pool(rx.PoolDistillation)),
-        "distillation, Conv4-64": Experiment(on_pool(rx.PoolDistillation, _WIDE)),
+        "frozen features": Experiment(on_pool(rx.FrozenFeatures)),
         "TEAPOT": Experiment(on_pool(rx.Teapot), seeds=3, paper="40.3 / 55.7"),
         "TEAPOT-ANIL": Experiment(on_pool(rx.Teapot, None, "anil"), paper="39.7 / 52.9"),
-        "TEAPOT-MAML": Experiment(on_pool(rx.Teapot, None, "maml"), episodes=_TUNED),
         "PURER": Experiment(on_pool(rx.Purer), paper="27.0 / 40.5"),
-        "PURER-ANIL": Experiment(on_pool(rx.Purer, None, "anil"), paper="26.4 / 41.2"),
         "DRO": Experiment(on_pool(rx.Dro), episodes=_TUNED, paper="29.4 / 35.3"),
         "AVERAGE": Experiment(on_pool(rx.Average), episodes=_TUNED, paper="23.9 / 27.0"),
         "RANDOM": Experiment(
@@ -187,6 +200,12 @@ SUITES: dict[str, dict[str, Experiment]] = {
         "best single teacher": Experiment(best_teacher),
         "untrained encoder": Experiment(untrained),
         "raw pixels": Experiment(lambda _: nn.Flatten()),
+    },
+    "learners": {
+        "TEAPOT-MAML": Experiment(on_pool(rx.Teapot, None, "maml"), seeds=3, episodes=_TUNED),
+        "RANDOM": Experiment(lambda lab: lab.method(rx.Random), seeds=3, episodes=_TUNED),
+        "PURER-ANIL": Experiment(on_pool(rx.Purer, None, "anil"), paper="26.4 / 41.2"),
+        "distillation, Conv4-64": Experiment(on_pool(rx.PoolDistillation, _WIDE)),
     },
     "robust": {
         "RESISTANCE": Experiment(resistance(), **_ROBUST),
@@ -241,13 +260,13 @@ SUITES: dict[str, dict[str, Experiment]] = {
         for defence in ("no defence", "ROSY", "screened", "benign only")
     },
     "stability": {
-        name: Experiment(build, seeds=3, per_class=100, curve=True, paper=paper)
+        name: Experiment(build, per_class=100, curve=True, paper=paper)
         for name, (build, paper) in {
-            "V": (small(_WHOLE_TASKS | {"memory_tasks": 4}), "26.8 / 39.2"),
-            "V + M": (small(_WHOLE_TASKS), "28.3 / 41.5"),
-            "V + M + I": (small({"teacher_guided": False}), "38.4 / 53.5"),
-            "TEAPOT": (small(), "40.3 / 55.7"),
-            "PURER": (on_pool(rx.Purer), "27.0 / 40.5"),
+            "V": (long(_WHOLE_TASKS | {"memory_tasks": 4}), "26.8 / 39.2"),
+            "V + M": (long(_WHOLE_TASKS), "28.3 / 41.5"),
+            "V + M + I": (long({"teacher_guided": False}), "38.4 / 53.5"),
+            "TEAPOT": (long(), "40.3 / 55.7"),
+            "PURER": (on_pool(rx.Purer, budget=_LONG_PURER), "27.0 / 40.5"),
         }.items()
     },
     "tables": {

@@ -33,6 +33,8 @@ class Lab:
     preset: str
     size: int
     changes: dict[str, Any]
+    models: int  # in a pool that is trained
+    key: str  # of the code and the settings
 
     @functools.cached_property
     def data(self) -> Splits:
@@ -45,7 +47,8 @@ class Lab:
             return rx.ModelPool(list(rx.ModelPool.from_folder(self.pools / name))[:models])
         if name != BENIGN:
             raise SystemExit(f"this experiment needs --pools, with a folder {name}")
-        config = dataclasses.replace(rx.PretrainConfig.preset(self.preset), input_size=self.size)
+        config = rx.PretrainConfig.preset(self.preset)
+        config = dataclasses.replace(config, models=self.models, input_size=self.size)
         folder = self.scratch / "pool"
         whole = rx.pretrain_pool(self.data.train, folder, config, resume=True, device=self.device)
         return rx.ModelPool(list(whole)[:models])
@@ -71,7 +74,7 @@ class Lab:
         config = config.replace({**(budget or {}), **(changes or {}), **sized, **self.changes})
         arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
         method = kind(*source, config=config, **arguments)
-        method.store = self.scratch / "recovered"
+        method.store = self.scratch / f"recovered-{self.key}"
         return method
 
 
@@ -111,7 +114,7 @@ class Experiment:
     curve: bool = False  # whether the test classes are scored at each validation too
     transfer: bool = False  # whether each --target is scored too
     trade_off: tuple[str, float] | None = None  # its line in a plot, and its `robust_weight`
-    paper: str = ""
+    paper: str = ""  # its figures, which are all of CIFAR-FS
 
 
 def is_benign(teacher: rx.Teacher) -> bool:

@@ -1,5 +1,6 @@
 """Timing contenders against each other, and writing down what was measured where."""
 
+import hashlib
 import json
 import platform
 import statistics
@@ -32,6 +33,15 @@ def machine(device: torch.device) -> dict[str, Any]:
         "torch": torch.__version__,
         "rdfml_ext": rx.__version__,
     }
+
+
+def fingerprint(*settings: object) -> str:
+    """Of the library, its kernels, these scripts, torch and `settings`: a result's causes."""
+    digest = hashlib.sha256(repr((torch.__version__, settings)).encode())
+    for folder in (*map(Path, rx.__path__), Path(__file__).parent):
+        for file in sorted([*folder.rglob("*.py"), *folder.glob("*.so")]):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:10]
 
 
 def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
