@@ -66,8 +66,8 @@ def review(
         if classifier.encoder.spec.arch == FROZEN:  # type: ignore[union-attr]
             name = shlex.quote(run) if is_model_name(run) else "NAME"
             hardening = (
-                f"rdfml train distill --model {name} --images PHOTOS --robust "
-                f"--set eps={255 * radius:g}/255 --out runs/robust"
+                f"rdfml train distill --model {name} --student {name} --images PHOTOS "
+                f"--max-macs 120e6 --robust --set eps={255 * radius:g}/255 --out runs/robust"
             )
         title = f"Review of {(support or Path(run)).resolve().name}"
         write_page(out, review_page(found, title, data is None, attacked, hardening))

@@ -16,7 +16,7 @@ from rdfml_ext.cli.output import say, say_records
 from rdfml_ext.cli.pools import PoolFlags, with_pool_flags
 from rdfml_ext.data import load_dataset
 from rdfml_ext.training import METHODS, Config
-from rdfml_ext.training.building import make_config, make_method
+from rdfml_ext.training.building import make_config, make_method, options_of
 
 _choice = functools.partial(
     Option, rich_help_panel="Method (one that has no use for a flag says so)"
@@ -27,6 +27,10 @@ MethodName = Annotated[str, Argument(help=", ".join(METHODS))]
 Preset = Annotated[str, _choice(help="fast, or paper, which needs a GPU.")]
 Learner = Annotated[str | None, _choice(help="How the encoder adapts: protonet, anil or maml.")]
 Robust = Annotated[bool, _choice("--robust", help="Resist adversarial images.")]
+Student = Annotated[
+    str | None,
+    _choice(metavar="NAME", help="A published model that the student starts from, as for --model."),
+]
 Settings = Annotated[
     list[str] | None,
     _choice(
@@ -40,9 +44,9 @@ def _given(**flags: Any) -> dict[str, Any]:
 
 
 def _config(
-    method: str, preset: str, learner: str | None, robust: bool, settings: Settings
+    method: str, preset: str, learner: Learner, robust: bool, student: Student, settings: Settings
 ) -> Config:
-    options = _given(learner=learner, robust=robust or None)
+    options = _given(learner=learner, robust=robust or None, published=bool(student) or None)
     return make_config(METHODS[method], preset, options, o.assignments(settings))
 
 
@@ -64,6 +68,7 @@ def train(
     preset: Preset = "fast",
     learner: Learner = None,
     robust: Robust = False,
+    student: Student = None,
     max_macs: Annotated[
         float | None, _choice(help="The most multiply-adds that one image may cost, such as 120e6.")
     ] = None,
@@ -83,12 +88,13 @@ def train(
     trusted: o.Trusted = False,
 ) -> None:
     """Make a few-shot encoder. From --data, a method with a pool reads only validation classes."""
-    config = _config(method, preset, learner, robust, settings)
+    config = _config(method, preset, learner, robust, student, settings)
     if split is not None and data is None:
         raise InputError("--split needs --data")
     splits = None if data is None else load_dataset(data, split)
     arguments = _given(
         images=images or None,
+        student=student if "published" in options_of(METHODS[method]) else None,
         max_macs=max_macs,
         select=None if select == "uniform" else select,
         screening=None if screening else False,
@@ -119,10 +125,11 @@ def settings(
     preset: Preset = "fast",
     learner: Learner = None,
     robust: Robust = False,
+    student: Student = None,
     settings: Settings = None,
 ) -> None:
     """List a method's settings, with their values and meanings."""
-    rows = list(explain(_config(method, preset, learner, robust, settings)))
+    rows = list(explain(_config(method, preset, learner, robust, student, settings)))
     for index, (key, value, meaning) in enumerate(rows):
         say(
             f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"

@@ -2,13 +2,18 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.training.method import Method
 
-_FLAGS = {"train": "--data", "val": "--data", "screening": "--no-screening"}
+_FLAGS = {
+    "train": "--data",
+    "val": "--data",
+    "screening": "--no-screening",
+    "published": "--student",
+}
 
 
 def _flag(name: str) -> str:
@@ -35,11 +40,15 @@ def _usable(kind: type[Method[Any]], given: Mapping[str, Any], names: Any) -> di
     return {name: value for name, value in given.items() if name in names}
 
 
+def options_of(kind: type[Method[Any]]) -> Collection[str]:
+    """The options that its presets take."""
+    return inspect.signature(kind.variant).parameters
+
+
 def make_config(
     kind: type[Method[Any]], preset: str, options: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> Any:
-    known = inspect.signature(kind.variant).parameters
-    return kind.preset(preset, **_usable(kind, options, known)).replace(settings)
+    return kind.preset(preset, **_usable(kind, options, options_of(kind))).replace(settings)
 
 
 def make_method(kind: type[Method[Any]], arguments: Mapping[str, Any]) -> Method[Any]:

@@ -50,6 +50,11 @@ class DistillationConfig(Config):
         labelling_macs: The multiply-adds that labelling may cost over the whole run.
         noise: The deviation of Gaussian noise on three quarters of the student's images, whose
             targets stay clean. Give `attacks.certify` the same number as its `sigma`.
+        max_macs: The most multiply-adds that one image may cost a published student.
+        anchored: Whether an adversarial copy is held to the teachers' target, and not to the
+            student's own output on the image. The clean image is then left out.
+        attack_steps: The steps of the attack that makes it.
+        eps_ramp: The share of the run over which its radius rises from zero to `eps`.
 
     Example:
         >>> rx.DistillationConfig().replace(batch=128).batch
@@ -83,6 +88,10 @@ class DistillationConfig(Config):
     large_macs: Positive = 40e6
     labelling_macs: Positive = 6e12
     noise: NonNegative = 0.0
+    max_macs: Positive | None = None
+    anchored: bool = False
+    attack_steps: Count = 1
+    eps_ramp: Share = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,3 +113,17 @@ PAPER = FAST.replace(
 )
 # Resisting an attack takes a smoother and a wider student than matching the teachers does.
 ROBUST = {"robust_weight": 9.0, "encoder.arch": "smooth-conv4", "encoder.width": (32, 64, 80, 64)}
+# A published student costs many times as much a step, and needs only to be adjusted.
+PUBLISHED = {
+    "steps": 2000,
+    "validate_every": 500,
+    "batch": 48,
+    "encoder.projection": 256,
+    "optimisation": Optimisation("adam", 1.5e-3, weight_decay=0.05),
+}
+PUBLISHED_ROBUST = PUBLISHED | {
+    "robust_weight": 1.0,
+    "anchored": True,
+    "attack_steps": 2,
+    "eps_ramp": 0.2,
+}

@@ -161,7 +161,11 @@ class Panel:
         ]
 
     def state_dict(self) -> dict[Any, Any]:
-        return dict(self.labellers)
+        # Plain tuples, which `torch.load` accepts.
+        return {
+            index: (weight, macs, cut and tuple(cut))
+            for index, (weight, macs, cut) in self.labellers.items()
+        }
 
     def load_state_dict(self, state: Mapping[Any, Any]) -> None:
         self.labellers = {

@@ -27,6 +27,10 @@ class Lessons:
     def images(self) -> Tensor:
         return self._images[: self._count]
 
+    @property
+    def targets(self) -> Tensor:
+        return self._targets[: self._count]
+
     def add(self, images: Tensor, targets: Tensor) -> None:
         start, stop = self._count, self._count + len(images)
         room = stop + len(images) * min(self.rounds - 1, _MOST_RESERVED // max(1, images.nbytes))
@@ -50,8 +54,7 @@ class Lessons:
         return to_floats(self._images[rows]), self._targets[rows]
 
     def state_dict(self) -> dict[str, Any]:
-        targets = self._targets[: self._count]
-        return {"images": self.images, "targets": targets, "labellers": self.labellers}
+        return {"images": self.images, "targets": self.targets, "labellers": self.labellers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._images, self._targets = (state[key].to(self.device) for key in ("images", "targets"))

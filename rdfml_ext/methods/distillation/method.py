@@ -1,6 +1,7 @@
 """The phases of pool distillation."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -14,21 +15,31 @@ from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.ranges import noisy_on_purpose
 from rdfml_ext._support.registry import register
 from rdfml_ext._support.seeds import generator
-from rdfml_ext.attacks.steps import random_start_fgsm
+from rdfml_ext.attacks.steps import ascend, random_offset
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.embedding import batch_size
-from rdfml_ext.data.images import to_bytes
+from rdfml_ext.data.image_set import largest_side
+from rdfml_ext.data.images import to_bytes, to_floats
 from rdfml_ext.inversion.sources import GivenImages
-from rdfml_ext.methods.distillation.config import FAST, PAPER, ROBUST, DistillationConfig
+from rdfml_ext.methods.distillation.config import (
+    FAST,
+    PAPER,
+    PUBLISHED,
+    PUBLISHED_ROBUST,
+    ROBUST,
+    DistillationConfig,
+)
 from rdfml_ext.methods.distillation.feature_space import FeatureSpace, Response
 from rdfml_ext.methods.distillation.images import ImageMixture, requested_sources
 from rdfml_ext.methods.distillation.labellers import Panel
 from rdfml_ext.methods.distillation.lessons import Lessons
+from rdfml_ext.methods.distillation.student import fit_last_layer, published_student
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.robustness import robust_accuracy
 from rdfml_ext.methods.selection import Selector
+from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.augment import shift_and_flip
-from rdfml_ext.pool import ModelPool
+from rdfml_ext.pool import ModelPool, Teacher
 from rdfml_ext.pool.cuts import CutTeacher
 from rdfml_ext.pool.pool import require_logits
 from rdfml_ext.training import Updater
@@ -47,6 +58,9 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             tensor or an `ImageSet`; or an `ImageSource` or its name; or a mapping of several of
             these to their weights.
         robust: With a preset's name as `config`, take its attack-resistant variant.
+        student: A backbone of your own; or a published model, by its name or as a `Teacher`. That
+            starts from its weights, cut as for frozen features, and its run opens without it.
+        max_macs: The most multiply-adds that one image may cost a published student.
 
     Other arguments are `PoolMethod`'s.
 
@@ -70,40 +84,75 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         robust: bool = False,
         select: Selector | str = "uniform",
         screening: bool = True,
-        student: nn.Module | None = None,
+        student: nn.Module | Teacher | str | None = None,
+        max_macs: float | None = None,
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
         if robust and not isinstance(config, str):
             raise InputError("robust goes with a preset's name; in a config, set robust_weight")
         self._requested = requested_sources(images)
+        student = Teacher.from_name(student) if isinstance(student, str) else student
+        self._published = student if isinstance(student, Teacher) else None
+        if isinstance(config, str):
+            config = self.preset(config, robust, published=self._published is not None)
+        config = self._resolve_config(config)
+        config = config if max_macs is None else config.replace(max_macs=max_macs)
+        if config.max_macs is not None and self._published is None:
+            warnings.warn(f"{self.name} does not use --max-macs without --student", stacklevel=2)
         super().__init__(
             pool,
             val=val,
-            config=self.preset(config, robust) if isinstance(config, str) else config,
+            config=config,
             select=select,
             screening=screening,
-            student=student,
+            student=None if isinstance(student, Teacher) else student,
             seed=seed,
             device=device,
         )
 
     @classmethod
-    def variant(cls, name: str, robust: bool = False) -> Mapping[str, Any]:
+    def variant(cls, name: str, robust: bool = False, published: bool = False) -> Mapping[str, Any]:
+        if published:
+            return PUBLISHED_ROBUST if robust else PUBLISHED
         return ROBUST if robust else {}
 
     @classmethod
     def preset(cls, name: str = "fast", robust: bool = False, **options: Any) -> DistillationConfig:
-        """A preset: "fast", or "paper", with the TEAPOT paper's generator and number of steps."""
+        """A preset: "fast", or "paper", with the TEAPOT paper's generator and number of steps.
+
+        `published=True` gives the settings that suit a published student.
+        """
         return super().preset(name, robust=robust, **options)
 
+    def _given_images(self) -> list[ImageSet]:
+        return [source.images for source in self._requested if isinstance(source, GivenImages)]
+
     def _image_sets(self) -> Iterable[ImageSet]:
-        given = (source.images for source in self._requested if isinstance(source, GivenImages))
-        return [*super()._image_sets(), *given]
+        return [*super()._image_sets(), *self._given_images()]
+
+    def _is_slow_to_set_up(self) -> bool:
+        return self._published is not None or super()._is_slow_to_set_up()
+
+    def _new_student(self) -> Encoder:
+        if (model := self._published) is None:
+            return self.new_encoder()
+        side = max(map(largest_side, self._given_images()), default=None)
+        return ranks.on_first_rank(
+            lambda: published_student(
+                model,
+                self.val,
+                self.config.max_macs,
+                side,
+                self.config.encoder.projection,
+                self.seed,
+                self.device,
+            )
+        ).to(self.device)
 
     def setup(self) -> None:
         config = self.config
-        self.encoder = self.new_encoder()
+        self.encoder = self._new_student()
         self.update = Updater(self.encoder, config.optimisation, config.steps)
         self.panel = Panel(self.pool, self.eligible(), config, self.device)
         self.images = ImageMixture(self._requested, config, can_recover=bool(self.panel.small))
@@ -130,6 +179,9 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         round_number, into_round = divmod(step, max(1, config.steps // (2 * config.rounds)))
         if into_round == 0 and round_number < config.rounds:
             self._label_fresh_images()
+        if step == 0 and self._published is not None:
+            batches = self.lessons.images.split(config.batch)
+            fit_last_layer(self.encoder, map(to_floats, batches), self.lessons.targets)
         return self._train_student(step)
 
     def _recover_images(self) -> dict[str, float]:
@@ -194,10 +246,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
                 images[len(images) // 4 :]
             )
         with self.autocast(), noisy_on_purpose():
-            outputs = self.encoder.project(images).float()
-            loss = F.mse_loss(outputs, targets)
-            if config.robust_weight > 0:
-                loss = loss + config.robust_weight * self._sensitivity(images, outputs, rng)
+            loss = self._loss(images, targets, step, rng)
         return {"loss": self.update(loss, step)}
 
     def _fresh_images(self, count: int, rng: torch.Generator) -> Tensor:
@@ -230,22 +279,38 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         predictions = (logits / self.config.temperature).softmax(1)
         return [features, predictions] if model.num_classes > 1 else [features]
 
-    def _sensitivity(self, images: Tensor, outputs: Tensor, rng: torch.Generator) -> Tensor:
-        """The mean squared change of the outputs under a one-step attack."""
+    def _loss(self, images: Tensor, targets: Tensor, step: int, rng: torch.Generator) -> Tensor:
+        config = self.config
+        if config.robust_weight > 0 and config.anchored:
+            return self._under_attack(images, targets, step, rng)
+        outputs = self.encoder.project(images).float()
+        loss = F.mse_loss(outputs, targets)
+        if config.robust_weight > 0:
+            loss = loss + config.robust_weight * self._under_attack(images, outputs, step, rng)
+        return loss
+
+    def _under_attack(
+        self, images: Tensor, wanted: Tensor, step: int, rng: torch.Generator
+    ) -> Tensor:
+        """The mean squared distance from `wanted` of the outputs on adversarial copies."""
+        config = self.config
+        eps = config.eps * min(1, (step + 1) / max(1, config.eps_ramp * config.steps))
         with batch_statistics(self.encoder):
-            adversarial = random_start_fgsm(
-                lambda x: F.mse_loss(self.encoder.project(x).float(), outputs.detach()),
+            adversarial = ascend(
+                lambda x: F.mse_loss(self.encoder.project(x).float(), wanted.detach()),
+                images + random_offset(images, eps, "linf", rng),
                 images,
-                self.config.eps,
-                rng,
+                steps=config.attack_steps,
+                step_size=1.25 * eps / config.attack_steps**0.5,
+                eps=eps,
             )
-        return F.mse_loss(self.encoder.project(adversarial).float(), outputs)
+        return F.mse_loss(self.encoder.project(adversarial).float(), wanted)
 
     def validate(self) -> dict[str, float]:
         scores = super().validate()
         if self.config.robust_weight > 0 and self.val is not None:
             scores["val_robust"] = robust_accuracy(
-                self.encoder, self.val, self.config.eps, single_step=True
+                self.encoder, self.val, self.config.eps, single_step=self.config.attack_steps == 1
             )
         return scores
 
@@ -253,7 +318,10 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         return super().summary() | ({"table": self.panel.table()} if self.finished else {})
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"images": self.images.describe()}
+        description = super().describe() | {"images": self.images.describe()}
+        if self._published is not None:
+            description["student"] = ModelPool([self._published]).describe()
+        return description
 
     def parts(self) -> Mapping[str, Stateful]:
         names = "update", "memory", "panel", "space", "lessons", "selector"

@@ -11,7 +11,7 @@ from rdfml_ext.nn.fusion.graph import Graph, Value
 from rdfml_ext.nn.fusion.plan import Plan
 from rdfml_ext.nn.fusion.scope import may_run_plan, run_plan
 from rdfml_ext.nn.program.budget import rehearse
-from rdfml_ext.nn.program.listing import Instruction, constant, read_listing
+from rdfml_ext.nn.program.listing import Instruction, Listing, constant, read_listing
 from rdfml_ext.nn.program.operators import UnsafeProgramError
 
 
@@ -42,7 +42,7 @@ class Program(nn.Module):
 
     def _start(self) -> None:
         self._listing = read_listing(self.layout)
-        self._plans: dict[bool, Plan] = {}  # with gradients, and without
+        self._plans: dict[tuple[bool, bool], Plan] = {}  # by the grad mode, and its own mode
         self._rehearsed: dict[tuple[int, ...], torch.Size] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,10 +53,18 @@ class Program(nn.Module):
         super().__setstate__({"trusted": True, **state})
         self._start()
 
+    def weights(self) -> list[Tensor]:
+        return [getattr(self, f"weight{index}") for index in range(len(self.layout["weights"]))]
+
+    def _listing_now(self) -> Listing:
+        return self._listing
+
     def output_shape(self, *shape: int) -> torch.Size:
         """For input of this shape. It raises unless the program is safe to run on that."""
         if shape not in self._rehearsed:
-            self._rehearsed[shape] = rehearse(self._listing, shape, list(self.buffers()))
+            self._rehearsed[shape] = rehearse(
+                self._listing, shape, [w.detach() for w in self.weights()]
+            )
         return self._rehearsed[shape]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -72,16 +80,16 @@ class Program(nn.Module):
             raise InputError(f"the stored network fails: {first_line(error)}") from error
 
     def _run(self, x: Tensor) -> Tensor:
-        weights = list(self.buffers())
+        weights = self.weights()
         if may_run_plan(x) and (plan := self._plan()).gains:
             return run_plan(plan, [x.device, x, *weights])
-        return self._listing.run([x, *weights], x.device, _call)
+        return self._listing_now().run([x, *weights], x.device, _call)
 
     def _plan(self) -> Plan:
-        with_gradients = torch.is_grad_enabled()
-        if with_gradients not in self._plans:
-            self._plans[with_gradients] = Plan(self._graph(), with_gradients)
-        return self._plans[with_gradients]
+        modes = torch.is_grad_enabled(), self.training
+        if modes not in self._plans:
+            self._plans[modes] = Plan(self._graph(), with_gradients=modes[0])
+        return self._plans[modes]
 
     def _graph(self) -> Graph:
         graph = Graph()
@@ -93,5 +101,5 @@ class Program(nn.Module):
                 values[:] = [call.result if own is call.operands[0] else own for own in values]
             return call.result
 
-        graph.output = self._listing.run(values, device, record)
+        graph.output = self._listing_now().run(values, device, record)
         return graph
