@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from experiments import DINO, OPENING, RESNET
+from experiments import DINO, HARD_REPLAY, OPENING, RESNET
 from lab import BENIGN
 from measure import fingerprint, machine, publish, table
 
@@ -22,7 +22,8 @@ from rdfml_ext.ops._backend import retain_freed_memory
 
 KINDS, RATES = ("patch", "blended"), (0, 10, 40, 100)
 _DISTILL = {"steps": 1000, "min_tasks": 1, "rounds": 4, "images_per_round": 2000}
-_TEAPOT = OPENING | {"steps": 400, "opening_tasks": 20, "task_budget": 20}
+_TEAPOT = {key: value for key, value in OPENING.items() if key not in HARD_REPLAY}
+_TEAPOT |= {"steps": 400, "opening_tasks": 20, "task_budget": 20}
 # The method, its budget, and whether it gets real images.
 METHODS: dict[str, tuple[Any, dict[str, Any], bool]] = {
     "frozen": (rx.FrozenFeatures, {}, False),

@@ -11,9 +11,11 @@ import rdfml_ext as rx
 
 RATES = 10, 20, 40, 60, 80
 RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
+# The paper's experiments on TEAPOT's parts replay hard labels, as it does.
+HARD_REPLAY = {"guidance": 0.0, "mix": 0.5, "fade": 0.8}
 # The budgets of tables that need dozens of runs. TEAPOT keeps the paper's 20 tasks, and takes four
 # new ones at every tenth step.
-SMALL = {
+SMALL = HARD_REPLAY | {
     "steps": 1000,
     "validate_every": 125,
     "recovery.per_class": 8,
@@ -39,7 +41,7 @@ LONG = SMALL | {
     "fade": 0.0,
 }
 # For tables 6 and 8, which vary the memory and the pool: 100 tasks early on, and all of them kept.
-OPENING = {
+OPENING = HARD_REPLAY | {
     "steps": 800,
     "validate_every": 100,
     "recovery.per_class": 8,

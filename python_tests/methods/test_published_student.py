@@ -7,6 +7,7 @@ import torchvision
 from toys import TINY, flags, same_weights
 
 import rdfml_ext as rx
+from rdfml_ext.attacks.steps import ascend
 from rdfml_ext.cli import main
 from rdfml_ext.nn.cost import counting_macs
 from rdfml_ext.nn.program import trace_program
@@ -50,7 +51,8 @@ def test_it_starts_from_the_published_weights_within_the_budget(pool, data):
     encoder = distillation(pool, data, max_macs=8e5).encoder.eval()
     published = rx.Teacher.from_name("toy:16").load()
     kernels = [[p for p in net.parameters() if p.dim() == 4] for net in (encoder, published)]
-    assert kernels[0] and all(map(torch.equal, *kernels))
+    assert kernels[0]
+    assert all(map(torch.equal, *kernels))
     with counting_macs() as macs:
         encoder(torch.rand(1, 3, 16, 16))
         assert macs() <= 8e5
@@ -65,18 +67,18 @@ def test_it_learns_and_its_run_opens_without_the_model(pool, data, tmp_path):
     torch.testing.assert_close(rx.load_encoder(tmp_path)(images), trained(images))
 
 
-def test_hardening_resists_attack(pool, data):
-    natural, robust = (
-        rx.evaluate_robustness(
-            distillation(pool, data, robust, LONGER).fit(progress=False),
-            data.test,
-            attacks="cw",
-            episodes=8,
-        ).worst.mean
-        for robust in (False, True)
-    )
-    print(natural, robust)
-    assert robust > natural + 3
+def test_hardening_keeps_attacked_images_near_their_targets(pool, data):
+    def attacked_error(robust):
+        method = distillation(pool, data, robust, LONGER | {"eps": 0.1})
+        encoder = method.fit(progress=False)
+        images, targets = method.lessons.draw(64, torch.Generator().manual_seed(0))
+
+        def error(x):
+            return (encoder.project(x) - targets).square().mean()
+
+        return error(ascend(error, images, images, steps=8, step_size=0.025, eps=0.1)).item()
+
+    assert attacked_error(robust=True) < 0.75 * attacked_error(robust=False)
 
 
 def test_it_resumes_exactly(pool, data):

@@ -55,9 +55,9 @@ def test_teapot_rewards_every_step_and_credits_the_teachers_that_it_drew(pool, d
         blank = torch.zeros(5, 4, 3, 16, 16, dtype=torch.uint8)
         return [rx.inversion.RecoveredTask(t, torch.arange(5), blank + t) for t in teachers]
 
-    def replay(images, rng, loss=method._replay_loss):
-        drawn.append(set((255 * images).round().long().unique().tolist()))
-        return loss(images, rng)
+    def replay(tasks, rng, loss=method._replay_loss):
+        drawn.append(set((255 * tasks.images).round().long().unique().tolist()))
+        return loss(tasks, rng)
 
     method.recover, method._replay_loss = marked, replay
     while not method.finished:
@@ -70,7 +70,8 @@ def test_rejected_teachers_stay_out_of_the_memory(pool, data):
     untrained = rx.ModelPool(
         rx.Teacher(rx.nn.Conv4(4, 5, input_size=16), input_size=16) for _ in range(8)
     )
-    method = tiny("teapot", pool + untrained, data, select="rosy")
+    changes = {"opening_tasks": 18, "opening_every": 1}
+    method = tiny("teapot", pool + untrained, data, changes, select="rosy")
     method.fit()
     assert {task.teacher for task in method.memory.tasks} == {0, 1, 2, 3}
 

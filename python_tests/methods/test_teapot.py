@@ -5,8 +5,9 @@ from toys import TINY, snapshot, tiny
 
 import rdfml_ext as rx
 from rdfml_ext.inversion import RecoveredTask
-from rdfml_ext.methods.memory import MemoryBank
+from rdfml_ext.methods.memory import MemoryBank, Replay
 from rdfml_ext.methods.plateau import Plateau
+from rdfml_ext.methods.teapot.guidance import Guidance
 from rdfml_ext.nn.augment import crop_and_flip
 
 
@@ -120,6 +121,28 @@ def test_support_images_stay_apart_in_replay(whole):
     assert (values // 10).unique().tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_replay_names_the_teacher_and_the_output_of_each_class(whole):
+    memory, rng = MemoryBank(capacity=9), torch.Generator().manual_seed(0)
+    memory.add([task(teacher) for teacher in (4, 0, 7)])
+    drawn = memory.whole(5, 2, rng) if whole else memory.interpolated(5, 4, 2, rng, together=2)
+    teachers, outputs = drawn.classes.unbind(2)
+    assert torch.equal((255 * drawn.images[..., 0, 0, 0, 0]).round(), 10.0 * teachers + outputs)
+
+
+def test_guidance_compares_each_teacher_among_its_own_classes(pool, monkeypatch):
+    cpu, queries = torch.device("cpu"), torch.rand(6, 3, 16, 16)
+    classes = [(2, 4), (0, 1), (2, 0), (1, 3), (0, 2)]  # Teacher 1 has nothing to compare.
+    replay, guidance = Replay(None, torch.tensor([classes])), Guidance(pool, 2.0, cpu)
+    logits = torch.stack([pool.load(t, cpu)(queries)[:, o] + 7 * t for t, o in classes], 1)
+    assert guidance.divergences(replay, 0, queries, logits) == pytest.approx([0, 0], abs=1e-4)
+    logits[:, 0] = logits[:, 0].flip(0)
+    unchanged, changed = guidance.divergences(replay, 0, queries, logits)
+    assert unchanged < 1e-4 < 1e-2 < changed
+    monkeypatch.setattr("rdfml_ext.methods.teapot.guidance.SMALL_MACS", 1000)
+    assert guidance.divergences(replay, 0, queries, logits) == []
+
+
 def test_support_images_can_come_from_a_run_of_their_own(pool):
     def recovered(**more):
         recovery = rx.inversion.Recovery(rx.inversion.PyramidImages(steps=2), ways=3, **more)
@@ -135,7 +158,9 @@ def test_support_images_can_come_from_a_run_of_their_own(pool):
 @pytest.mark.parametrize("setting", ["soft_support", "crop_new", "support_apart", "shift_replayed"])
 def test_each_of_the_authors_choices_changes_what_is_learned(learner, setting, pool):
     def losses(value):
-        config = rx.Teapot.preset("fast", learner).replace(TINY["teapot"], patience=9, **{setting: value})
+        config = rx.Teapot.preset("fast", learner).replace(
+            TINY["teapot"], patience=9, **{setting: value}
+        )
         method = rx.Teapot(pool, config=config, device="cpu")
         return [method.step()["loss"] for _ in range(2)]
 

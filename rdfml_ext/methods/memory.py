@@ -17,7 +17,11 @@ _SHOWN_TASKS, _SHOWN_IMAGES = 3, 20
 
 class Replay(NamedTuple):
     images: Tensor  # (tasks, ways, per_class, 3, H, W)
-    teachers: list[int]  # whose classes these are
+    classes: Tensor  # (tasks, ways, 2): each one's teacher, and its output there
+
+    @property
+    def teachers(self) -> list[int]:
+        return self.classes[..., 0].unique().tolist()
 
 
 class MemoryBank:
@@ -43,7 +47,7 @@ class MemoryBank:
         self.tasks: list[RecoveredTask] = []
         self.added = 0
         self._classes: list[list[Tensor]] = []
-        self._teachers = torch.zeros(0, dtype=torch.long)  # of each class, ascending
+        self._keys = torch.zeros(0, 2, dtype=torch.long)  # of each class, ascending
 
     def add(self, tasks: Sequence[RecoveredTask]) -> None:
         moved = [dataclasses.replace(task, images=task.images.to(self.device)) for task in tasks]
@@ -55,7 +59,7 @@ class MemoryBank:
                 classes.setdefault((task.teacher, output), []).append(images)
         keys = sorted(classes)
         self._classes = [classes[key][-self.batches_per_class :] for key in keys]
-        self._teachers = torch.tensor([teacher for teacher, _ in keys])
+        self._keys = torch.tensor(keys)
 
     def interpolated(
         self, count: int, ways: int, per_class: int, rng: torch.Generator, together: int = 1
@@ -75,8 +79,7 @@ class MemoryBank:
         drawn = torch.cat(parts, -1)
         picks = zip(classes.flatten().tolist(), drawn.flatten(0, 1).tolist(), strict=True)
         images = [self._classes[c][i // size][i % size] for c, indices in picks for i in indices]
-        teachers = self._teachers[classes].unique().tolist()
-        return Replay(to_floats(torch.stack(images)).unflatten(0, drawn.shape), teachers)
+        return Replay(to_floats(torch.stack(images)).unflatten(0, drawn.shape), self._keys[classes])
 
     def _parts(self, size: int, per_class: int) -> list[tuple[int, int, int]]:
         """The start and the length of each part of a recovery, and how many to draw from it."""
@@ -85,7 +88,7 @@ class MemoryBank:
 
     def _shuffled_in_groups(self, count: int, together: int, rng: torch.Generator) -> Tensor:
         """`count` orders of all classes. Each teacher's are cut into groups, which stay whole."""
-        teachers = self._teachers
+        teachers = self._keys[:, 0].contiguous()
         within, between = torch.rand(2, count, len(teachers), generator=rng, dtype=torch.float64)
         first, place = torch.searchsorted(teachers, teachers), torch.arange(len(teachers))
         leader = place - (place - first) % together
@@ -100,7 +103,8 @@ class MemoryBank:
             [start + torch.randperm(length, generator=rng)[:n] for start, length, n in parts]
         )
         images = torch.stack([task.images[:ways, order] for task in tasks])
-        return Replay(to_floats(images), sorted({task.teacher for task in tasks}))
+        keys = [[(task.teacher, own) for own in task.outputs[:ways].tolist()] for task in tasks]
+        return Replay(to_floats(images), torch.tensor(keys))
 
     def images(self, count: int, rng: torch.Generator) -> Tensor:
         """(count, 3, H, W), from random classes."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from rdfml_ext._support.devices import device_of
@@ -14,10 +15,12 @@ from rdfml_ext._support.errors import InputError
 from rdfml_ext.nn.cost import blank_image, counting_macs
 from rdfml_ext.pool.cuts import Cut, resized, run_at_any_size
 from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.pool import ModelPool
 
 _SIZES = (16, 24, 32, 48, 64, 96, 128, 160, 224, 320, 448)
 # A module with more than this share of a network's cost is also cut between its children.
 _LARGEST_PIECE = 1 / 6
+SMALL_MACS = 40e6  # A teacher that costs no more is cheap enough to run whole, and often.
 _MOST_LAYERS = 8
 # Below this side, a map was mostly padding to the layers that made it, and its features are poor.
 _SMALLEST_MAP = 4
@@ -33,6 +36,21 @@ def whole_macs(teacher: FrozenTeacher) -> int:
     with counting_macs() as macs:
         run_at_any_size(teacher, blank_image(teacher.preprocess.size, device_of(teacher)))
         return macs()
+
+
+class WholeMacs:
+    """`whole_macs` by a teacher's index in a pool. It is counted once for each architecture."""
+
+    def __init__(self, pool: ModelPool, device: torch.device) -> None:
+        self._pool = pool
+        self._device = device
+        self._counted: dict[tuple[int, int], int] = {}
+
+    def __call__(self, index: int) -> int:
+        family = self._pool[index].family
+        if family not in self._counted:
+            self._counted[family] = whole_macs(self._pool.load(index, self._device))
+        return self._counted[family]
 
 
 def input_sizes(teacher: FrozenTeacher, margin: float = 1.15) -> list[int]:

@@ -33,6 +33,8 @@ _ADDED_IN_3: dict[str, dict[str, Any]] = {
         "soft_support": False,
         "crop_new": False,
         "shift_replayed": True,
+        "guidance": 0.0,
+        "temperature": 4.0,
         "rosy": {"distinct": False, "baseline": "moving", "every": 1, "fresh_tasks": None},
     },
 }

@@ -11,6 +11,7 @@ from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.inversion import GeneratorImages, Recovery
 from rdfml_ext.inversion.images import QUICK_PYRAMID
 from rdfml_ext.nn.encoder import EncoderSpec
+from rdfml_ext.pool.cut_points import SMALL_MACS
 from rdfml_ext.training import Config, Optimisation
 
 
@@ -85,7 +86,7 @@ class DistillationConfig(Config):
     robust_weight: NonNegative = 0.0
     eps: NonNegative = 8 / 255
     choose: bool = True
-    large_macs: Positive = 40e6
+    large_macs: Positive = SMALL_MACS
     labelling_macs: Positive = 6e12
     noise: NonNegative = 0.0
     max_macs: Positive | None = None

@@ -12,7 +12,7 @@ from rdfml_ext.data import ImageSet
 from rdfml_ext.evaluation.search import Search
 from rdfml_ext.methods.distillation.config import DistillationConfig
 from rdfml_ext.pool import ModelPool
-from rdfml_ext.pool.cut_points import default_cut, patch_size, whole_macs
+from rdfml_ext.pool.cut_points import WholeMacs, default_cut, patch_size
 from rdfml_ext.pool.cuts import Cut
 
 
@@ -54,17 +54,11 @@ class Panel:
         device: torch.device,
     ) -> None:
         self.pool, self.eligible, self.config, self.device = pool, eligible, config, device
-        self._macs: dict[tuple[int, int], int] = {}
+        self._whole_macs = WholeMacs(pool, device)
         self.with_heads = [index for index in eligible if pool[index].facts.num_classes > 1]
         limit = config.large_macs if config.choose else math.inf
         self.small = [index for index in self.with_heads if self._whole_macs(index) <= limit]
         self.labellers: dict[int, Labeller] = {}
-
-    def _whole_macs(self, index: int) -> int:
-        teacher = self.pool[index]
-        if teacher.family not in self._macs:
-            self._macs[teacher.family] = whole_macs(self.pool.load(index, self.device))
-        return self._macs[teacher.family]
 
     def choose(
         self, shares: Tensor, val: ImageSet | None, size: int, real_images: bool, seed: int

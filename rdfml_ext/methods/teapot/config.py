@@ -1,7 +1,9 @@
 """TEAPOT's settings."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.settings import Count, Several, Share, Size, formerly
@@ -40,6 +42,8 @@ class TeapotConfig(Config):
         fade: The most by which replayed images lose colour, which recovery exaggerates.
         interpolate: Draw replayed classes across stored tasks; otherwise replay whole tasks.
         teacher_guided: Learn new tasks from the teacher's predictions; otherwise from hard labels.
+        guidance, temperature: If so, this share of a replay's loss is the divergence from its small
+            teachers' predictions on all of its queries, which `temperature` softens.
         support_apart: Whether a task's support images come from a run of recovery of their own, and
             stay apart from its queries in replay.
         soft_support: Whether the learner also adapts to the teacher's predictions on a new task's
@@ -70,9 +74,9 @@ class TeapotConfig(Config):
     together: Size = 5
     shots: Size = 2
     queries: Size = 2
-    mix: Share = 0.5
+    mix: Share = 0.0
     blend: Share = 1.0
-    fade: Share = 0.8
+    fade: Share = 0.15
     interpolate: bool = True
     teacher_guided: bool = True
     plateau_restarts: bool = False
@@ -81,6 +85,8 @@ class TeapotConfig(Config):
     crop_new: bool = False
     shift_replayed: bool = True
     rosy: RosyRules = field(default_factory=RosyRules)
+    guidance: Share = 0.85
+    temperature: Annotated[float, Meta(ge=1e-3, le=1e6)] = 4.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,6 +117,8 @@ PAPER = TeapotConfig(
     together=1,
     shots=5,
     queries=15,
+    mix=0.5,
+    guidance=0.0,
     blend=0.0,
     fade=0.0,
     crop_new=True,

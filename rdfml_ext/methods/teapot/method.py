@@ -20,6 +20,7 @@ from rdfml_ext.methods.plateau import Plateau
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.selection import Rosy
 from rdfml_ext.methods.teapot.config import FAST, FOR_LEARNER, PAPER, TeapotConfig
+from rdfml_ext.methods.teapot.guidance import Guidance
 from rdfml_ext.nn.augment import crop_and_flip, fade_colours, mix_images, shift_and_flip
 from rdfml_ext.pool.pool import require_logits
 from rdfml_ext.training.method import Stateful
@@ -63,6 +64,7 @@ class Teapot(PoolMethod[TeapotConfig]):
         )
         self.memory = MemoryBank(config.memory_tasks, device=self.device, support=support)
         self.plateau = Plateau()
+        self._guidance = Guidance(self.pool, config.temperature, self.device)
         if isinstance(self.selector, Rosy):
             self.selector.rules = config.rosy
 
@@ -76,8 +78,9 @@ class Teapot(PoolMethod[TeapotConfig]):
             loss = self.update(self._new_task_loss(tasks), self.steps_done)
         else:
             rng = self.rng("replay")
-            images, teachers = self._draw_replay(rng)
-            loss = self.update(self._replay_loss(images, rng), self.steps_done)
+            replay = self._draw_replay(rng)
+            teachers = replay.teachers
+            loss = self.update(self._replay_loss(replay, rng), self.steps_done)
         self.reward(teachers)
         if self._watching() and (self.steps_done + 1) % self.config.check_every == 0:
             self.plateau.observe(-1.0 if self.val is None else self.val_accuracy())
@@ -123,17 +126,26 @@ class Teapot(PoolMethod[TeapotConfig]):
             return self.memory.interpolated(count, config.ways, per_class, rng, config.together)
         return self.memory.whole(count, per_class, rng)
 
-    def _replay_loss(self, images: Tensor, rng: torch.Generator) -> Tensor:
-        config, count = self.config, len(images)
+    def _replay_loss(self, replay: Replay, rng: torch.Generator) -> Tensor:
+        config = self.config
+        images = replay.images
+        count = len(images)
         if config.shift_replayed:
             images = shift_and_flip(images, rng, config.recovery.flip)
         beta = (math.pi / 2 * torch.rand(count, generator=rng)).sin().square()  # Beta(0.5, 0.5)
         mix = beta * (torch.rand(count, generator=rng) < config.mix)
         with self.autocast():
             images = mix_images(fade_colours(images, config.fade, rng), config.blend, rng)
-            return F.cross_entropy(
-                *query_logits(config.learner, self.encoder, images, config.shots, mix)
-            )
+            logits, labels = query_logits(config.learner, self.encoder, images, config.shots, mix)
+            loss = F.cross_entropy(logits, labels)
+            if not (config.teacher_guided and config.guidance):
+                return loss
+            divergences = []
+            for task, own in enumerate(logits.chunk(count)):
+                if mix[task] == 0:  # No teacher can be shown a mixture of features.
+                    queries = images[task, :, config.shots :].flatten(0, 1)
+                    divergences += self._guidance.divergences(replay, task, queries, own)
+        return loss.lerp(torch.stack(divergences).mean(), config.guidance) if divergences else loss
 
     def parts(self) -> Mapping[str, Stateful]:
         return {name: getattr(self, name) for name in ("update", "memory", "plateau", "selector")}
