@@ -21,7 +21,7 @@ _PYRAMID = PyramidImages(steps=40, lr=0.2, betas=(0.5, 0.99))
 @formerly(teachers_a_step="teachers_per_step")
 @dataclass(frozen=True)
 class TeapotConfig(Config):
-    """The defaults are the `fast` preset.
+    """The defaults are the `fast` preset, but that they replay hard labels with no `guidance`.
 
     Attributes:
         learner: How the encoder adapts to a task.
@@ -74,9 +74,9 @@ class TeapotConfig(Config):
     together: Size = 5
     shots: Size = 2
     queries: Size = 2
-    mix: Share = 0.0
+    mix: Share = 0.5
     blend: Share = 1.0
-    fade: Share = 0.15
+    fade: Share = 0.8
     interpolate: bool = True
     teacher_guided: bool = True
     plateau_restarts: bool = False
@@ -85,7 +85,7 @@ class TeapotConfig(Config):
     crop_new: bool = False
     shift_replayed: bool = True
     rosy: RosyRules = field(default_factory=RosyRules)
-    guidance: Share = 0.85
+    guidance: Share = 0.0
     temperature: Annotated[float, Meta(ge=1e-3, le=1e6)] = 4.0
 
     def __post_init__(self) -> None:
@@ -98,7 +98,8 @@ class TeapotConfig(Config):
             )
 
 
-FAST = TeapotConfig()
+# Teachers judge by colour too, so guided images keep most of theirs.
+FAST = TeapotConfig(guidance=0.85, mix=0.0, fade=0.15)
 PAPER = TeapotConfig(
     steps=60_000,
     encoder=EncoderSpec(),
@@ -117,8 +118,6 @@ PAPER = TeapotConfig(
     together=1,
     shots=5,
     queries=15,
-    mix=0.5,
-    guidance=0.0,
     blend=0.0,
     fade=0.0,
     crop_new=True,
