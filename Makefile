@@ -7,13 +7,17 @@ BIN := .venv/bin
 export TORCH_CUDA_ARCH_LIST ?= 7.5+PTX
 NATIVE_SOURCES := $(shell find csrc -type f)
 
-.PHONY: demo test lint format docs wheel gpu-check
+.PHONY: demo test test-oldest lint format docs wheel gpu-check
 
 demo: .venv/.built
 	$(BIN)/rdfml demo
 
 test: .venv/.built .venv/.dev
 	RDFML_BACKEND=native $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+# The ops and fusion on the oldest torch that is promised, less the slowest few tests.
+test-oldest: .venv/.built .venv/.dev .venv/oldest
+	PYTHONPATH=.venv/oldest $(MAKE) test ARGS="python_tests/ops python_tests/nn/test_fuse*.py -m 'not large and not hub' -k 'not inductor'"
 
 lint: .venv/.built .venv/.dev
 	$(BIN)/ruff check
@@ -45,6 +49,10 @@ $(BIN)/pip:
 .venv/.tools: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q --no-compile torch scikit-build-core cmake ninja
 	touch $@
+
+# It lies over the usual torch, and shares its dependencies.
+.venv/oldest: | .venv/.tools
+	$(BIN)/pip install -q --no-compile --no-deps --target $@ torch==2.11.0 torchvision==0.26.0
 
 # Without isolation, torch is installed once and rebuilds are incremental.
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install -q --no-compile --no-build-isolation -Cbuild-dir=build

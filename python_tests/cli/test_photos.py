@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import sqlite3
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,6 +97,16 @@ def test_no_command_replaces_a_file_of_another_kind(command, rdfml, tmp_path):
         assert "not replaced" in rdfml.err or "file type" in rdfml.err
 
 
+@pytest.mark.parametrize("name", ["k.safetensors", "inbox/../k.safetensors", "link.safetensors"])
+def test_no_command_replaces_its_input_under_any_name(name, rdfml):
+    classifier = Path("k.safetensors")
+    before = classifier.read_bytes()
+    Path("link.safetensors").symlink_to(classifier)
+    rdfml(f"shrink k.safetensors --images inbox --student toy:4 --out {name}", status=2)
+    assert "also an input" in rdfml.err
+    assert classifier.read_bytes() == before
+
+
 def test_the_library_replaces_only_files_of_its_own_kind(rdfml):
     classifier = rx.load_classifier("k.safetensors")
     classifier.save("k.safetensors")
@@ -170,7 +181,7 @@ def test_the_review_names_a_wrong_label_and_its_page_shows_the_photos(rdfml, tmp
     assert page.count("data:image/jpeg") == 2
     assert page.count("A photo and its attacked copy") == 6
     assert "<b>owl" not in page
-    assert "rdfml train distill --model toy:16 --images PHOTOS --robust" in page
+    assert "rdfml train distill --model toy:16 --student toy:16 --images PHOTOS" in page
     said = rdfml("review k.safetensors --data labelled --attack --eps 0.01/255 --out page.html")
     assert "Accuracy 100%" in said
     assert "0.01/255: 100%" in said

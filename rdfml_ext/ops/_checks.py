@@ -203,7 +203,7 @@ def check_pgd(
             _check_setting("bounds", low, adv),
             _check_setting("bounds", high, adv),
         )
-    if bounds is UNIT_BOUNDS:
+    if not torch.compiler.is_compiling() and bounds is UNIT_BOUNDS:
         _watch_clean_images(clean)
     if out is not None:
         if out.dtype != adv.dtype:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError
-from rdfml_ext._support.seeds import seeded
+from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data.image_set import distinct
 from rdfml_ext.learners.auto import Auto
 from rdfml_ext.learners.base import Head, Learner, Scorer
@@ -21,6 +21,12 @@ _BUFFERS = "embeddings", "targets", "images", "groups", "unlabelled", "origins"
 _HEAD_FOLDS, _TUNING_FOLDS = 5, 2
 # One factor is all that calibration finds, so this many logits of held-out examples are plenty.
 _MOST_LOGITS = 250_000
+_MOST_UNLABELLED = 1200
+
+
+def unlabelled_rows(count: int) -> Tensor:
+    """The images of an inbox to learn from. A large one is thinned, since that takes cubic time."""
+    return torch.randperm(count, generator=generator("inbox"))[:_MOST_UNLABELLED]
 
 
 def _as_bytes(value: Any, device: torch.device) -> Tensor:

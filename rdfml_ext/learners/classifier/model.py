@@ -14,14 +14,13 @@ from rdfml_ext._support.devices import copy_of, device_of, eval_mode
 from rdfml_ext._support.errors import InputError, check_count, check_range, first_line
 from rdfml_ext._support.file_kinds import CLASSIFIER, check_replaceable
 from rdfml_ext._support.files import PathLike
-from rdfml_ext._support.seeds import generator
 from rdfml_ext._support.storage import check_finite, read_stored, save_state
 from rdfml_ext.data.image_set import label_values
 from rdfml_ext.learners.auto import Auto
 from rdfml_ext.learners.base import Head, Learner, embed, warn_if_transductive
 from rdfml_ext.learners.classifier import published, shrinking
 from rdfml_ext.learners.classifier.examples import Examples, finite, labelled
-from rdfml_ext.learners.classifier.fit import Fit
+from rdfml_ext.learners.classifier.fit import Fit, unlabelled_rows
 from rdfml_ext.learners.classifier.intake import (
     Images,
     Intake,
@@ -43,7 +42,6 @@ from rdfml_ext.nn.fusion import unfused
 from rdfml_ext.nn.preprocess import check_images
 from rdfml_ext.pool import Teacher
 
-MOST_UNLABELLED = 1200  # More are thinned at random: learning from them takes cubic time.
 # Changes take turns. Predictions need no lock, since a change replaces the whole fit at once.
 _changing = threading.RLock()
 
@@ -224,7 +222,9 @@ class FewShotClassifier(nn.Module):
         cuts = published.layered_cuts(model, max_macs)
 
         def taught(inbox: Images) -> list[shrinking.Lesson]:
-            return shrinking.lessons_from(fit, inbox, *self._answers(fit, inbox, Tensor.cpu))
+            logits, embeddings = self._answers(fit, inbox, Tensor.cpu)
+            logits = shrinking.best_logits(fit, self.encoder, logits, embeddings)
+            return shrinking.lessons_from(fit, inbox, logits, embeddings)
 
         lessons = without_broken_files(images, taught)
         small = FewShotClassifier(published.layered_encoder(model, cuts))
@@ -299,7 +299,7 @@ class FewShotClassifier(nn.Module):
         def embedded(images: Images) -> Tensor | None:
             if isinstance(images, Tensor):
                 check_images(images)
-            rows = torch.randperm(len(images), generator=generator("inbox"))[:MOST_UNLABELLED]
+            rows = unlabelled_rows(len(images))
             sample = images[rows] if isinstance(images, Tensor) else images.at(rows)
             with self._embedding():
                 return finite(torch.cat(list(self._intake(size).embeddings(sample))))

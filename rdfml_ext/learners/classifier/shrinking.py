@@ -9,10 +9,11 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from rdfml_ext.learners.auto import Auto
 from rdfml_ext.learners.classifier.examples import Examples
-from rdfml_ext.learners.classifier.fit import Fit
+from rdfml_ext.learners.classifier.fit import Fit, unlabelled_rows
 from rdfml_ext.learners.classifier.intake import Images, Intake, opened
 
 USUAL_STUDENT = "timm:mobilenetv3_small_100.lamb_in1k"
@@ -23,6 +24,15 @@ _STRANGERS = 0.02
 class Lesson(NamedTuple):
     images: Images
     labels: list[Any]
+
+
+def best_logits(fit: Fit, encoder: nn.Module, logits: Tensor, embeddings: Tensor) -> Tensor:
+    """Of the inbox. An `auto` head that has learned from none yet first learns from this one."""
+    if not isinstance(fit.learner, Auto) or fit.unlabelled is not None:
+        return logits
+    embeddings = embeddings.to(fit.embeddings.device)
+    sample = embeddings[unlabelled_rows(len(embeddings))]
+    return Fit.of(fit.examples(), fit.learner, encoder, sample).logits(encoder, embeddings)
 
 
 def lessons_from(fit: Fit, inbox: Images, logits: Tensor, embeddings: Tensor) -> list[Lesson]:
