@@ -11,6 +11,7 @@ from toys import KINDS, LEARNT_DRO, flags
 
 import rdfml_ext as rx
 from rdfml_ext.cli import main
+from rdfml_ext.cli.output import say_csv
 from rdfml_ext.training import Run
 
 
@@ -175,6 +176,12 @@ def test_a_published_model_is_named_in_place_of_a_run(rdfml, tmp_path):
     )
 
 
+@pytest.mark.parametrize("start", ["=", "+", "-", "@", " ="])
+def test_no_cell_of_a_csv_is_a_formula(start, capsys):
+    say_csv([f"{start}SUM(A1)", -0.5])
+    assert capsys.readouterr().out.splitlines() == [f"'{start}SUM(A1),-0.5"]
+
+
 def test_a_flag_that_a_method_has_no_use_for_is_named(rdfml, pool_folder, tmp_path):
     unused = (
         "--robust",
@@ -305,7 +312,9 @@ def test_under_torchrun_only_a_run_on_gpus_claims_one(flags, calls, monkeypatch)
     monkeypatch.setenv("WORLD_SIZE", "2"), monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.set_device", made.append)
-    monkeypatch.setattr("torch.distributed.init_process_group", made.append)
+    monkeypatch.setattr(
+        "torch.distributed.init_process_group", lambda backend, timeout: made.append(backend)
+    )
     monkeypatch.setattr("torch.distributed.destroy_process_group", lambda: None)
     assert main(["audit", *flags, "--help"]) == 0
     assert made == calls

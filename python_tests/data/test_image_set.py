@@ -8,6 +8,19 @@ import rdfml_ext as rx
 from rdfml_ext.data import sample_episodes
 
 
+def test_a_subset_takes_evenly_spaced_images():
+    images = torch.arange(10, dtype=torch.uint8).view(10, 1, 1, 1).expand(10, 3, 2, 2)
+    few = rx.ImageSet(images, [0] * 8 + [1] * 2).subset([0, 1], per_class=4)
+    assert [round(255 * image.mean().item()) for image, _ in few] == [0, 2, 4, 6, 8, 9]
+
+
+def test_the_automatic_split_is_64_16_and_20_percent_of_the_classes():
+    splits = rx.load_dataset(rx.ImageSet(torch.rand(50, 3, 2, 2), range(50)), "auto")
+    parts = [splits[part].classes for part in ("train", "val", "test")]
+    assert list(map(len, parts)) == [32, 8, 10]
+    assert sorted(label for part in parts for label in part) == list(range(50))
+
+
 @pytest.mark.parametrize("labels", [["b", "a", "b"], [700, -3, 700]])
 def test_labels_come_back_as_given(labels):
     assert [label for _, label in rx.ImageSet(torch.rand(3, 3, 4, 4), labels)] == labels

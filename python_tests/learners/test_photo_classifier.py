@@ -10,6 +10,7 @@ from toys import clusters, tiny, write_photos
 import rdfml_ext as rx
 from rdfml_ext.learners import Anil, Auto, FineTune, Ridge
 from rdfml_ext.learners.classifier.review import wilson_interval
+from rdfml_ext.learners.classifier.suggestions import most_informative
 from rdfml_ext.learners.ridge import held_out_scores, solve_ridge
 
 HARD = 0.78  # The noise at which five examples a class leave much to gain.
@@ -163,6 +164,13 @@ def test_suggestions_are_distinct_doubtful_and_not_all_copies_of_one():
     assert min(picks[:4]) >= 30
     assert sum(pick == 30 or pick >= 36 for pick in picks) <= 3
     assert sorted(classifier.suggest(inbox[:4], 20)) == [0, 1, 2, 3]
+
+
+def test_suggestions_go_where_the_examples_are_not():
+    axes = torch.eye(2)
+    examples = torch.cat([axes[:1], -axes[:1]]).repeat(5, 1)
+    torn = torch.full((3, 2), 0.5)
+    assert most_informative(examples, axes[[0, 0, 1]], torn, 1) == [2]
 
 
 @pytest.mark.parametrize("head", ["auto", "ridge", "logistic", Anil(5.0), FineTune(0.05)], ids=str)

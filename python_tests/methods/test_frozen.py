@@ -90,3 +90,14 @@ def test_a_stored_network_can_call_nothing_but_tensor_operators(operator, pool, 
     save_state(tmp_path / "last.safetensors", weights, json.loads(json.dumps(notes)))
     with pytest.raises(rx.InputError, match="not one that a stored network may use"):
         rx.load_encoder(tmp_path)
+
+
+def test_a_model_that_its_trace_does_not_reproduce_is_refused(data):
+    class Moody(nn.Module):
+        def forward(self, x):
+            return x.flip(1) if torch.compiler.is_exporting() else x
+
+    layers = Moody(), nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3)
+    pool = rx.ModelPool([rx.Teacher(nn.Sequential(*layers), input_size=16)])
+    with pytest.raises(rx.InputError, match="its trace gives other features"):
+        rx.FrozenFeatures(pool, data.val).fit()
