@@ -1,5 +1,6 @@
 """The settings that every method has, and which of them a caller chose."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping
@@ -74,7 +75,8 @@ def with_origin(config: Any, origin: Origin) -> Any:
 def chosen_settings(config: Config, presets: Mapping[str, Config]) -> dict[str, Any]:
     """The settings that the caller chose, by dotted keys.
 
-    For a config of unknown origin, they are those in which it departs from the nearest preset.
+    For a config of unknown origin, they are those in which it departs from the nearest preset, or
+    from its class's defaults if those are nearer.
     """
     values = dict(flatten(to_json(config)))
     if (origin := origin_of(config)) is not None:
@@ -85,4 +87,7 @@ def chosen_settings(config: Config, presets: Mapping[str, Config]) -> dict[str, 
         usual = dict(flatten(to_json(preset)))
         return {k: value for k, value in values.items() if k not in usual or usual[k] != value}
 
-    return min(map(departures, presets.values()), key=len)
+    starts = list(presets.values())
+    with contextlib.suppress(TypeError):  # A user's own config may have a required field.
+        starts.append(type(config)())
+    return min(map(departures, starts), key=len)

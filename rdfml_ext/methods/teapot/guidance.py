@@ -7,6 +7,7 @@ can also say how any other image stands to its classes, and so passes on far mor
 import torch
 from torch import Tensor
 
+from rdfml_ext._support.devices import to_device
 from rdfml_ext.methods.episodic import kl_divergence
 from rdfml_ext.methods.memory import Replay
 from rdfml_ext.pool import ModelPool
@@ -36,8 +37,10 @@ class Guidance:
             own = (teachers == teacher).nonzero().flatten()
             if len(own) < 2 or self._macs(teacher) > SMALL_MACS:
                 continue
+            ours, theirs = to_device(torch.stack([own, outputs[own]]), self.device)
             with torch.no_grad():
-                taught = self.pool.load(teacher, self.device)(queries)[:, outputs[own]]
-            divergence = kl_divergence(taught / self.temperature, logits[:, own] / self.temperature)
+                taught = self.pool.load(teacher, self.device)(queries).index_select(1, theirs)
+            learned = logits.index_select(1, ours)
+            divergence = kl_divergence(taught / self.temperature, learned / self.temperature)
             found.append(self.temperature**2 * divergence)  # Softening shrinks gradients as much.
         return found
