@@ -69,10 +69,6 @@ def on_pool(
     )
 
 
-def long(changes: Any = None) -> Callable[[Lab], Any]:
-    return on_pool(ThriftyTeapot, changes, budget=LONG)
-
-
 def resistance(changes: Any = None, budget: Any = None, **more: Any) -> Callable[[Lab], Any]:
     return lambda lab: lab.method(
         rx.Resistance, lab.data.train, changes=changes, budget=budget, **more
@@ -187,6 +183,24 @@ _CONV4S, _ALL_CONV4S = (BENIGN,), (BENIGN, POISON)
 _THIRD = {"steps": 3000, "labelling_macs": 2e12}
 _NO_FLIP = {"recovery.flip": False, "steps": 1500}
 
+
+def _stability(budget: Any, for_purer: Any, seeds: int) -> dict[str, Experiment]:
+    def teapot(changes: Any) -> Callable[[Lab], Any]:
+        return on_pool(ThriftyTeapot, changes, budget=budget)
+
+    rows = {
+        "V": (teapot(_WHOLE_TASKS | {"memory_tasks": 4}), "26.8 / 39.2"),
+        "V + M": (teapot(_WHOLE_TASKS), "28.3 / 41.5"),
+        "V + M + I": (teapot({"teacher_guided": False}), "38.4 / 53.5"),
+        "TEAPOT": (teapot({}), "40.3 / 55.7"),
+        "PURER": (on_pool(rx.Purer, budget=for_purer), "27.0 / 40.5"),
+    }
+    return {
+        name: Experiment(build, seeds=seeds, per_class=100, curve=True, paper=paper)
+        for name, (build, paper) in rows.items()
+    }
+
+
 SUITES: dict[str, dict[str, Experiment]] = {
     "main": {
         "distillation": Experiment(on_pool(rx.PoolDistillation)),
@@ -261,16 +275,8 @@ SUITES: dict[str, dict[str, Experiment]] = {
         for rate in rates
         for defence in ("no defence", "ROSY", "screened", "benign only")
     },
-    "stability": {
-        name: Experiment(build, per_class=100, curve=True, paper=paper)
-        for name, (build, paper) in {
-            "V": (long(_WHOLE_TASKS | {"memory_tasks": 4}), "26.8 / 39.2"),
-            "V + M": (long(_WHOLE_TASKS), "28.3 / 41.5"),
-            "V + M + I": (long({"teacher_guided": False}), "38.4 / 53.5"),
-            "TEAPOT": (long(), "40.3 / 55.7"),
-            "PURER": (on_pool(rx.Purer, budget=_LONG_PURER), "27.0 / 40.5"),
-        }.items()
-    },
+    "stability": _stability(SMALL, {}, seeds=3),
+    "long": _stability(LONG, _LONG_PURER, seeds=1),
     "tables": {
         name: Experiment(on_pool(rx.Teapot, changes, models=models, budget=OPENING), paper=paper)
         for name, (changes, models, paper) in {
