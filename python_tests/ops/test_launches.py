@@ -32,8 +32,10 @@ def test_native_prototype_kernels_fill_a_card_at_the_papers_shapes(native):
     assert min(others) >= MULTIPROCESSORS
 
 
-def test_native_ops_launch_what_the_stand_in_for_a_gpu_counts(native):
+def test_native_ops_launch_what_the_stand_in_for_a_gpu_counts(native, monkeypatch):
     seen = set()
+    # Under a mode such as the one below, this backward pass would keep to PyTorch's own ops.
+    monkeypatch.setattr("rdfml_ext.ops.norm_act.needs_plain_backward", lambda grad: False)
 
     class Check(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
