@@ -10,10 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import rdfml_ext as rx
+from rdfml_ext.ops.norm_act import norm_act
+from rdfml_ext.ops.reference import BatchNorm, Tail
 
 Function = Callable[..., Tensor]
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 STEP, EPS = 2 / 255, 8 / 255
+_ENDINGS: dict[str, tuple[Tail, Function]] = {
+    "ReLU": (Tail(slope=0.0), F.relu_),
+    "ReLU and pooling": (Tail(slope=0.0, window=2), lambda x: F.relu_(F.max_pool2d(x, 2))),
+}
 
 
 @dataclass
@@ -85,6 +91,39 @@ def _bn_case(
         to_compile,
         _traffic(x, rereads=1),
     )
+
+
+def _block_case(
+    shape: tuple[int, ...], ending: str, training: bool, device: torch.device, dtype: torch.dtype
+) -> Case:
+    """What follows a convolution. On a GPU the eager BatchNorm is cuDNN's where torch picks it."""
+    tail, finish = _ENDINGS[ending]
+    x = torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    weight, bias, mean, var = torch.rand(4, shape[1], device=device)
+    norm = BatchNorm(weight, bias, mean, var, training)
+    return Case(
+        "BatchNorm block",
+        f"{'x'.join(map(str, shape))} {ending}, {'training' if training else 'frozen'}",
+        [x],
+        lambda x: norm_act(x, norm, tail=tail)[0],
+        {"layers": lambda x: finish(F.batch_norm(x, mean, var, weight, bias, training))},
+        ["layers"],
+        _block_traffic(x, finish(x.clone()), training),
+    )
+
+
+def _block_traffic(x: Tensor, y: Tensor, training: bool) -> Callable[[bool], object]:
+    """Each way reads one map and writes the other. Training first reads for its sums."""
+    gradient = torch.empty_like(x)
+
+    def floor(backward: bool) -> None:
+        for source, target in [(x, y), (y, gradient)][: 1 + backward]:
+            _read(source)
+            target.zero_()
+        for source in [x, x, x, y][: (4 if backward else 1) * training]:
+            _read(source)
+
+    return floor
 
 
 def _proto_case(
@@ -267,6 +306,8 @@ def cases(device: torch.device, dtype: torch.dtype) -> Iterator[Case]:
         yield _bn_case(shape, layout, device, dtype)
     for shape, layout in zip(maps, itertools.cycle(LAYOUTS), strict=False):
         yield _bn_case(shape, layout, device, dtype, "squared")
+    for shape, ending, training in itertools.product(maps[::2], _ENDINGS, (False, True)):
+        yield _block_case(shape, ending, training, device, dtype)
     for sizes in (4, 5, 128), (4, 5, 1600), (600, 5, 640), (4, 20, 2048):
         yield _proto_case(*sizes, device, dtype)
     for form, sizes in itertools.product(("padded", "soft", "dot"), ((4, 5, 1600), (600, 5, 640))):

@@ -9,8 +9,10 @@
 
 #include "common/core.h"
 
-// Without the second bound, the compiler spills registers to fit more blocks on a multiprocessor.
-#define RDFML_KERNEL __global__ void __launch_bounds__(kThreads, 1)
+// A kernel with few enough registers for this many blocks to share a multiprocessor.
+#define RDFML_SHARING_KERNEL(blocks) __global__ void __launch_bounds__(kThreads, blocks)
+// Left to itself, the compiler spills registers to fit more blocks.
+#define RDFML_KERNEL RDFML_SHARING_KERNEL(1)
 
 namespace rdfml {
 

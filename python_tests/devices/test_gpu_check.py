@@ -33,7 +33,7 @@ def test_a_stage_that_fails_or_hangs_hides_no_other(tmp_path):
 
 
 def test_a_whole_check_leaves_at_most_eight_files(tmp_path):
-    assert len(verdict(tmp_path, "")[1]) == 11
+    assert len(verdict(tmp_path, "")[1]) == 12
     assert len({path.name for path in tmp_path.iterdir()} - {"python"}) <= 8
 
 

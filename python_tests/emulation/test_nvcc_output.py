@@ -32,6 +32,8 @@ def test_kernels_do_not_spill_and_load_16_bytes_at_once(op, tmp_path):
         [*command, CSRC / f"cuda/{op}.cu"], cwd=tmp_path, check=True, capture_output=True, text=True
     )
     assert set(re.findall(r"(\d+) bytes spill", log.stderr + log.stdout)) == {"0"}
+    if op == "norm_act":  # Three blocks of 256 threads then share 65,536 registers.
+        assert max(map(int, re.findall(r"Used (\d+) registers", log.stderr + log.stdout))) <= 80
     kernels = (tmp_path / f"{op}.ptx").read_text().split(".entry ")[1:]
     packed = {body.split("(")[0]: body for body in kernels if PACKED.search(body.split("(")[0])}
     assert len(packed) >= 8
