@@ -16,9 +16,9 @@ from torch.utils.data import Dataset
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.storage import checksum
 from rdfml_ext.data.images import from_pillow, read_image, to_bytes, to_floats
+from rdfml_ext.data.pixel_cache import PixelCache
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, check_images, resize
 
-CACHE_BYTES = 512 << 20
 _DEFAULT_SIZE_CAP = 224
 # A fingerprint must not take as long as an epoch: it reads this much of each file, and decodes
 # this many items of a `Dataset`.
@@ -80,12 +80,11 @@ class InMemory:
 
 
 class OnDemand:
-    """Decodes an image when it is first asked for, and keeps up to `CACHE_BYTES` of them."""
+    """Decodes an image when it is first asked for, and keeps as many as its cache holds."""
 
     def __init__(self, items: Any) -> None:
         self._items = items
-        self._cache: dict[tuple[int, int], Tensor] = {}
-        self._cached_bytes = 0
+        self._cache = PixelCache()
         self._size: int | None = None
 
     @property
@@ -93,9 +92,6 @@ class OnDemand:
         if self._size is None:
             self._size = min(self.side(0), _DEFAULT_SIZE_CAP)
         return self._size
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cache": {}, "_cached_bytes": 0}
 
     def _decode(self, index: int, size: int | None) -> Tensor:
         item = self._items[index]
@@ -118,9 +114,7 @@ class OnDemand:
         image = self._cache.get((index, size))
         if image is None:
             image = self._decode(index, size)
-            if self._cached_bytes + image.nbytes <= CACHE_BYTES:
-                self._cache[index, size] = image
-                self._cached_bytes += image.nbytes
+            self._cache.offer((index, size), image)
         return image
 
 
