@@ -1,16 +1,13 @@
-"""`rx.nn.fuse` on published architectures in float32, beside plain PyTorch and `torch.compile`."""
+"""`rx.nn.fuse` on published architectures in float32, beside plain PyTorch and its peers."""
 
 import argparse
-import copy
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 
-import plain
+import network_steps
 import torch
-import torch.nn.functional as F
 import torchvision
-from measure import Work, machine, peak_megabytes, publish, race, speed_row, table
+from measure import machine, peak_megabytes, publish, race, speed_row, table
 from torch import Tensor, nn
 
 import rdfml_ext as rx
@@ -22,11 +19,26 @@ NETWORKS = {
     "ResNet-50": ("resnet50", 8, 96),
     "MobileNetV2": ("mobilenet_v2", 16, 96),
     "ResNet-50, 224": ("resnet50", 4, 224),
+    "MobileNetV2, 224": ("mobilenet_v2", 4, 224),
     "EfficientNet-B0, 224": ("efficientnet_b0", 4, 224),
     "ViT-B/32, 224": ("vit_b_32", 4, 224),
+    "ResNet-18, a few": ("resnet18", 4, 64),
+    "ResNet-18, one": ("resnet18", 1, 224),
+    "MobileNetV2, one": ("mobilenet_v2", 1, 224),
 }
-EPS = 8 / 255
-Loss = Callable[[Tensor], Tensor]
+_SMALL, _LARGE = list(NETWORKS)[:3], ["ResNet-50, 224", "MobileNetV2, 224", "EfficientNet-B0, 224"]
+STEPS = {
+    "inversion": (network_steps.inversion, _SMALL + _LARGE),
+    "PGD": (network_steps.pgd, [*_SMALL, *_LARGE, "ViT-B/32, 224"]),
+    "unfrozen PGD": (network_steps.unfrozen_pgd, ["ResNet-18"]),
+    "adversarial training": (network_steps.adversarial_training, ["ResNet-18"]),
+    "training": (network_steps.training, ["ResNet-18, a few"]),
+    "MAML": (network_steps.maml, ["ResNet-18, a few"]),
+    "inference": (
+        network_steps.inference,
+        ["ResNet-50, 224", "ResNet-18, one", "MobileNetV2, one"],
+    ),
+}
 
 
 def network(arch: str, images: Tensor) -> nn.Module:
@@ -37,48 +49,6 @@ def network(arch: str, images: Tensor) -> nn.Module:
             layer.momentum = 1.0
     model(torch.rand_like(images))
     return model.eval().to(memory_format=torch.channels_last)
-
-
-def descend(loss: Loss, images: Tensor) -> Work:
-    images = images.clone().requires_grad_()
-    optimizer = torch.optim.Adam([images], 1e-3, fused=True)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        loss(images).backward()
-        optimizer.step()
-
-    return step
-
-
-def inversion(model: nn.Module, images: Tensor, labels: Tensor) -> dict[str, Work]:
-    fast, peer = rx.nn.fuse(model), plain.hooked_loss(copy.deepcopy(model), labels)
-
-    def ours(x: Tensor) -> Tensor:
-        with rx.BNStatLoss(fast) as stats:
-            return F.cross_entropy(fast(x), labels) + stats.loss()
-
-    losses = {"ours": ours, "plain": peer, "torch.compile": torch.compile(peer)}
-    return {name: descend(loss, images) for name, loss in losses.items()}
-
-
-def pgd(model: nn.Module, images: Tensor, labels: Tensor) -> dict[str, Work]:
-    def stepper(network: Callable[[Tensor], Tensor], move: Callable[..., Tensor]) -> Work:
-        def step() -> Tensor:
-            adv = images.detach().requires_grad_()
-            [grad] = torch.autograd.grad(F.cross_entropy(network(adv), labels), adv)
-            return move(adv.detach(), images, grad, step_size=EPS / 4, eps=EPS)
-
-        return step
-
-    return {
-        "ours": stepper(rx.nn.fuse(model), rx.ops.pgd_step),
-        "plain": stepper(model, plain.pgd_step),
-        "torch.compile": stepper(torch.compile(model), torch.compile(plain.pgd_step)),
-    }
-
-
-STEPS = {"inversion": inversion, "PGD": pgd}
 
 
 def main() -> None:
@@ -93,27 +63,26 @@ def main() -> None:
     arguments = parser.parse_args()
     device, results, rows = resolve_device(arguments.device), {}, []
     for step in arguments.step or STEPS:
-        gains = []
-        for name in arguments.network or NETWORKS:
+        (contenders, names), gains = STEPS[step], []
+        for name in (name for name in names if name in (arguments.network or names)):
             torch.manual_seed(0)
             torch.compiler.reset()
             arch, batch, side = NETWORKS[name]
-            images = torch.rand(max(2, int(batch * arguments.scale)), 3, side, side, device=device)
+            batch = max(min(2, batch), int(batch * arguments.scale))
+            images = torch.rand(batch, 3, side, side, device=device)
             images = images.contiguous(memory_format=torch.channels_last)
             model = network(arch, images)
-            if step == "inversion" and arch.startswith("vit"):  # It has no BatchNorm.
-                continue
-            work = STEPS[step](model, images, torch.arange(len(images), device=device))
+            work = contenders(model, images, torch.arange(batch, device=device) % 1000)
             work["reference"] = rx.use_backend("reference")(work["ours"])
             if arguments.no_compile:
-                del work["torch.compile"]
+                work.pop("torch.compile", None)
             times = results[f"{step}, {name}"] = race(work, device, arguments.rounds)
             peaks = (f"{peak_megabytes(work[who], device):.0f}" for who in ("ours", "plain"))
             rows.append(
                 speed_row(f"{step}, {name}", times) | {"MB, ours / plain": " / ".join(peaks)}
             )
             print(*rows[-1].values(), sep="  ", flush=True)
-            if name in list(NETWORKS)[:3]:
+            if name in _SMALL:
                 gains.append(times["plain"]["median"] / times["ours"]["median"])
         if len(gains) == 3:
             mean = f"{statistics.geometric_mean(gains):.2f}"
