@@ -102,7 +102,7 @@ def run(suite: str, name: str, seed: int, folder: Path, arguments: argparse.Name
 
     def under_attack(images: rx.ImageSet, **more: Any) -> rx.evaluation.Robustness:
         return rx.evaluate_robustness(
-            last, images, queries=experiment.attacked_queries, **shared, **more
+            last, images, eps=experiment.eps, queries=experiment.attacked_queries, **shared, **more
         )
 
     for which, encoder in encoders.items():

@@ -11,6 +11,7 @@ import rdfml_ext as rx
 
 RATES = 10, 20, 40, 60, 80
 RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
+MOBILENET = "timm:mobilenetv3_small_100.lamb_in1k"
 # The paper's experiments on TEAPOT's parts replay hard labels, as it does.
 HARD_REPLAY = {"guidance": 0.0, "mix": 0.5, "fade": 0.8}
 # The budgets of tables that need dozens of runs. TEAPOT keeps the paper's 20 tasks, and takes four
@@ -128,6 +129,14 @@ def published(
     return build
 
 
+def student(name: str, robust: bool, changes: Any) -> Callable[[Lab], Any]:
+    """ResNet-18 teaches a published model, on the training classes' images."""
+    suited = rx.PoolDistillation.variant("fast", robust, published=True)
+    return published(
+        rx.PoolDistillation, RESNET, changes={**suited, **changes}, images=True, student=name
+    )
+
+
 def on_recovered(lab: Lab) -> Any:
     recovered = rx.recover_images(
         lab.pool(), rx.PoolDistillation.preset().recovery, seed=lab.seed, device=lab.device
@@ -136,6 +145,7 @@ def on_recovered(lab: Lab) -> Any:
 
 
 _ROBUST: dict[str, Any] = {"seeds": 2, "attacked": {5: 300}, "attacked_queries": 3}
+_ATTACKED_ONCE = _ROBUST | {"seeds": 1}
 _TRADING = {
     "RESISTANCE": lambda changes: resistance(changes, {"steps": 500, "encoder.width": 32}),
     "distillation": lambda changes: on_pool(
@@ -179,6 +189,7 @@ _SWEPT: dict[str, Any] = {
 }
 _LONG_PURER = {key: LONG[key] for key in ("steps", "validate_every", "optimisation")}
 _BOUND, _WIDE = {"max_macs": 120e6}, {"encoder.width": 64}
+_TINY = {"max_macs": 15e6}
 _CONV4S, _ALL_CONV4S = (BENIGN,), (BENIGN, POISON)
 _THIRD = {"steps": 3000, "labelling_macs": 2e12}
 _NO_FLIP = {"recovery.flip": False, "steps": 1500}
@@ -370,5 +381,18 @@ SUITES: dict[str, dict[str, Experiment]] = {
         "100 Conv4s and ResNet-18": Experiment(
             published(rx.PoolDistillation, RESNET, folders=_CONV4S)
         ),
+    },
+    "students": {
+        "ResNet-18, frozen": Experiment(
+            published(rx.FrozenFeatures, RESNET, changes=_BOUND), eps=4 / 255, **_ATTACKED_ONCE
+        ),
+        "ResNet-18, hardened at 4/255": Experiment(
+            student(RESNET, True, _BOUND | {"eps": 4 / 255}), eps=4 / 255, **_ATTACKED_ONCE
+        ),
+        "ResNet-18, hardened at 8/255": Experiment(
+            student(RESNET, True, _BOUND | {"steps": 5000}), **_ATTACKED_ONCE
+        ),
+        "MobileNetV3, frozen": Experiment(published(rx.FrozenFeatures, MOBILENET, changes=_TINY)),
+        "MobileNetV3, taught": Experiment(student(MOBILENET, False, _TINY)),
     },
 }

@@ -110,6 +110,7 @@ class Experiment:
     per_class: int | None = None  # test images, for encoders too dear to run on all
     attacked: dict[int, int] = field(default_factory=dict)  # episodes under PGD-20 and CW, by shots
     attacked_queries: int = 15
+    eps: float = 8 / 255
     autoattack: int = 0  # 5-shot episodes under AutoAttack
     curve: bool = False  # whether the test classes are scored at each validation too
     transfer: bool = False  # whether each --target is scored too

@@ -116,13 +116,13 @@ PAPER = FAST.replace(
 ROBUST = {"robust_weight": 9.0, "encoder.arch": "smooth-conv4", "encoder.width": (32, 64, 80, 64)}
 # A published student costs many times as much a step, and needs only to be adjusted.
 PUBLISHED = {
-    "steps": 2000,
-    "validate_every": 500,
+    "steps": 4000,
     "batch": 48,
     "encoder.projection": 256,
     "optimisation": Optimisation("adam", 1.5e-3, weight_decay=0.05),
 }
 PUBLISHED_ROBUST = PUBLISHED | {
+    "steps": 2000,
     "robust_weight": 1.0,
     "anchored": True,
     "attack_steps": 2,
