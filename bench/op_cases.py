@@ -117,11 +117,13 @@ def _block_traffic(x: Tensor, y: Tensor, training: bool) -> Callable[[bool], obj
     gradient = torch.empty_like(x)
 
     def floor(backward: bool) -> None:
-        for source, target in [(x, y), (y, gradient)][: 1 + backward]:
+        for source in [x, x] if training else [x]:
             _read(source)
-            target.zero_()
-        for source in [x, x, x, y][: (4 if backward else 1) * training]:
-            _read(source)
+        y.zero_()
+        if backward:
+            for source in [y, x, y, x] if training else [y]:
+                _read(source)
+            gradient.zero_()
 
     return floor
 
