@@ -178,6 +178,54 @@ def test_adversarial_training_gives_robustness(make, data):
     assert robust > natural + 5
 
 
+@pytest.mark.parametrize("attack", ["pgd", "rs-fgsm"])
+def test_the_attack_starts_late_and_its_radius_rises(attack, make):
+    method = make(
+        steps=8, attack_from=0.25, eps_ramp=0.5, eps=0.04, step_size=0.08, attack=attack,
+        learners="concept",
+    )  # fmt: skip
+    learner, radii = method.learners["concept"], []
+
+    def losses(episode, adversary, rng, own=learner.losses):
+        grey = torch.full((4, 3, 16, 16), 0.5)
+        moved = grey if adversary is None else adversary(torch.sum, grey, None, rng)
+        radii.append((moved - grey).max().item())
+        return own(episode, adversary, rng)
+
+    learner.losses = losses
+    method.fit()
+    assert radii == pytest.approx([0, 0, 0.01, 0.02, 0.03, 0.04, 0.04, 0.04], abs=1e-6)
+
+
+@pytest.mark.parametrize("learners", ["both", "similarity"])
+def test_images_grow_in_training_and_the_encoder_keeps_its_own_size(learners, make):
+    network = {"encoder.arch": "smooth-resnet12", "encoder.width": 2, "encoder.input_size": 24}
+    method = make(**network, steps=4, sizes=(16, 20), learners=learners, attack_steps=1)
+    seen = set()
+    for encoder in {method.encoder, *method.encoders.values()}:
+        encoder.preprocess.register_forward_hook(
+            lambda _, __, out: seen.add((method.steps_done, out.shape[-1]))
+        )
+    while not method.finished:
+        method.step()
+    method.encoder(torch.rand(2, 3, 32, 32))
+    assert seen == {(0, 16), (1, 16), (2, 20), (3, 20), (4, 24)}
+
+
+@pytest.mark.parametrize(("sizes", "cause"), [([16], "as many features"), ([48], "at most")])
+def test_sizes_that_the_backbone_cannot_take_are_refused(sizes, cause, make):
+    with pytest.raises(rx.InputError, match=cause):
+        make(**{"encoder.input_size": 32}, sizes=sizes).step()
+
+
+def test_the_resnet12_preset_trains_and_opens(data, tmp_path):
+    config = rx.Resistance.preset("resnet12", steps=4, ways=2, shots=1, queries=1)
+    encoder = rx.Resistance(data.train, config=config, device="cpu").fit(tmp_path)
+    images = torch.rand(2, 3, 32, 32)
+    assert sum(getattr(m, "kernel_size", 0) == (3, 3) for m in encoder.modules()) == 12
+    assert torch.equal(rx.load_encoder(tmp_path)(images), encoder(images))
+
+
 def test_catastrophic_overfitting_gives_a_warning(data):
     class Overfitted(nn.Module):
         """Blind to a step of exactly eps from an 8-bit image, and fragile to smaller ones."""

@@ -24,7 +24,9 @@ _choice = functools.partial(
 _run = functools.partial(Option, rich_help_panel="Run")
 
 MethodName = Annotated[str, Argument(help=", ".join(METHODS))]
-Preset = Annotated[str, _choice(help="fast, or paper, which needs a GPU.")]
+Preset = Annotated[
+    str, _choice(help="fast; paper, which needs a GPU; or, for resistance, resnet12.")
+]
 Learner = Annotated[str | None, _choice(help="How the encoder adapts: protonet, anil or maml.")]
 Robust = Annotated[bool, _choice("--robust", help="Resist adversarial images.")]
 Student = Annotated[

@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rdfml_ext._support.errors import check_count
 from rdfml_ext._support.registry import Registry, register
-from rdfml_ext.nn.block import ConvBlock, SmoothBlock
+from rdfml_ext.nn.block import ConvBlock, ResidualBlock, SmoothBlock, SmoothResidualBlock
 from rdfml_ext.nn.fusion import call_fused
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 
@@ -51,6 +50,13 @@ def _classifier(features: int, num_classes: int | None) -> nn.Module:
     return nn.Linear(features, num_classes)
 
 
+def _four_widths(widths: Sequence[int]) -> tuple[int, ...]:
+    check_count("the number of widths", len(widths), 4, 4)
+    for channels in widths:
+        check_count("width", channels, 1, MAX_WIDTH)
+    return tuple(widths)
+
+
 @register
 class Conv4(Backbone):
     """Four blocks of 3x3 convolution, BatchNorm, ReLU and 2x2 max-pooling, flattened.
@@ -76,13 +82,9 @@ class Conv4(Backbone):
         in_channels: int = 3,
     ) -> None:
         super().__init__()
-        widths: list[Any] = list(width) if isinstance(width, list | tuple) else [width] * 4
-        check_count("the number of widths", len(widths), 4, 4)
-        for channels in widths:
-            check_count("width", channels, 1, MAX_WIDTH)
+        self.width = widths = _four_widths(width if isinstance(width, Sequence) else [width] * 4)
         check_count("input_size", input_size, 16, MAX_IMAGE_SIZE)
         check_count("in_channels", in_channels, 1, 3)
-        self.width = tuple(widths)
         self.features = nn.Sequential(
             *(
                 self._block(nn.Conv2d(*channels, 3, padding=1), nn.BatchNorm2d(channels[1]))
@@ -107,31 +109,12 @@ class SmoothConv4(Conv4):
     _block = SmoothBlock
 
 
-class _Residual(nn.Module):
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__()
-
-        def normalised(channels: int, size: int) -> list[nn.Module]:
-            conv = nn.Conv2d(channels, out_channels, size, padding=size // 2, bias=False)
-            return [conv, nn.BatchNorm2d(out_channels)]
-
-        self.main = nn.Sequential(
-            *normalised(in_channels, 3),
-            nn.LeakyReLU(0.1, inplace=True),
-            *normalised(out_channels, 3),
-            nn.LeakyReLU(0.1, inplace=True),
-            *normalised(out_channels, 3),
-        )
-        self.shortcut = nn.Sequential(*normalised(in_channels, 1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        # The activation is increasing, so it can follow the pooling, on a quarter of the values.
-        return F.leaky_relu(F.max_pool2d(self.main(x) + self.shortcut(x), 2), 0.1)
-
-
 @register
 class ResNet12(Backbone):
-    """Four residual blocks of 1, 2.5, 5 and 10 times `width` channels, averaged over space.
+    """Four residual blocks, averaged over space.
+
+    Args:
+        width: The channels of each block, or one number, which they have 1, 2.5, 5 and 10 times.
 
     Example:
         >>> rx.nn.ResNet12(width=8)(torch.rand(2, 3, 32, 32)).shape
@@ -139,23 +122,36 @@ class ResNet12(Backbone):
     """
 
     name = "resnet12"
+    _block: ClassVar[type[ResidualBlock]] = ResidualBlock
 
     def __init__(
         self,
-        width: int = 64,
+        width: int | Sequence[int] = 64,
         num_classes: int | None = None,
         *,
         input_size: int = 32,
         in_channels: int = 3,
     ) -> None:
         super().__init__()
-        check_count("width", width, 1, MAX_WIDTH // 8)
+        if isinstance(width, Sequence):
+            width = widths = _four_widths(width)
+        else:
+            check_count("width", width, 1, MAX_WIDTH // 8)
+            widths = width, width * 5 // 2, width * 5, width * 10
         check_count("input_size", input_size, 16, MAX_IMAGE_SIZE)
         check_count("in_channels", in_channels, 1, 3)
         self.width = width
-        widths = [in_channels, width, width * 5 // 2, width * 5, width * 10]
-        self.features = nn.Sequential(*itertools.starmap(_Residual, itertools.pairwise(widths)))
+        pairs = itertools.pairwise([in_channels, *widths])
+        self.features = nn.Sequential(*itertools.starmap(self._block, pairs))
         self.classifier = _classifier(widths[-1], num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(call_fused(self.features, x).mean((2, 3)))
+
+
+@register
+class SmoothResNet12(ResNet12):
+    """A ResNet-12 with SiLU and average pooling, for the reasons of `SmoothConv4`."""
+
+    name = "smooth-resnet12"
+    _block = SmoothResidualBlock

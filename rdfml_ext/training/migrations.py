@@ -28,6 +28,7 @@ _ADDED_IN_2: dict[str, dict[str, Any]] = {
 }
 _ADDED_IN_3: dict[str, dict[str, Any]] = {
     "distill": {"max_macs": None, "anchored": False, "attack_steps": 1, "eps_ramp": 0.0},
+    "resistance": {"attack_from": 0.0, "eps_ramp": 0.0, "sizes": []},
     "teapot": {
         "support_apart": False,
         "soft_support": False,

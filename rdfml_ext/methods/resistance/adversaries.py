@@ -14,17 +14,20 @@ Adversary = Callable[[Objective, Tensor, Tensor | None, torch.Generator], Tensor
 SINGLE_STEP = {"rs-fgsm": random_start_fgsm, "n-fgsm": n_fgsm}
 
 
-def make_adversary(config: ResistanceConfig) -> Adversary | None:
-    """None for natural training."""
+def make_adversary(config: ResistanceConfig, strength: float = 1.0) -> Adversary | None:
+    """One with a share `strength` of the radius, or None for natural training."""
+    if config.attack == "none" or strength == 0:
+        return None
+    eps, step_size = strength * config.eps, strength * config.step_size
 
     def pgd(
         objective: Objective, clean: Tensor, start: Tensor | None, rng: torch.Generator
     ) -> Tensor:
         if start is None:
-            start = clean + random_offset(clean, config.eps, "linf", rng)
-        steps, size = config.attack_steps, config.step_size
-        return ascend(objective, start, clean, steps=steps, step_size=size, eps=config.eps)
+            start = clean + random_offset(clean, eps, "linf", rng)
+        steps = config.attack_steps
+        return ascend(objective, start, clean, steps=steps, step_size=step_size, eps=eps)
 
     if attack := SINGLE_STEP.get(config.attack):
-        return lambda objective, clean, _, rng: attack(objective, clean, config.eps, rng)
-    return pgd if config.attack == "pgd" else None
+        return lambda objective, clean, _, rng: attack(objective, clean, eps, rng)
+    return pgd

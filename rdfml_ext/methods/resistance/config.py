@@ -1,11 +1,14 @@
 """RESISTANCE's settings."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from rdfml_ext._support.settings import Count, NonNegative, Positive, Several, Share, Size
 from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.nn.encoder import EncoderSpec
+from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 from rdfml_ext.training import Config
 from rdfml_ext.training.optimisation import Optimisation
 
@@ -38,6 +41,10 @@ class ResistanceConfig(Config):
         head: What the finished encoder is scored and used with.
         embedding_length: If the encoder normalises, the learners scale its unit vectors to this
             length. A plain Conv4's embeddings, which `logit_scale` suits, are about 13 long.
+        attack_from: The share of the run that is natural training, whose steps cost half as much.
+        eps_ramp: The share of the run, after that, over which the radius rises from zero to `eps`.
+        sizes: The sides that images are shrunk to, each for an equal part of the run. It needs a
+            backbone that takes any size, as a ResNet-12 does. Empty keeps the encoder's own.
 
     Example:
         >>> rx.ResistanceConfig().replace(robust_weight=3.0).robust_weight
@@ -75,6 +82,9 @@ class ResistanceConfig(Config):
     unify_from: Share = 0.0
     head: Literal["nearest-mean", "logistic"] = "nearest-mean"
     embedding_length: Positive = 1.0
+    attack_from: Share = 0.0
+    eps_ramp: Share = 0.0
+    sizes: tuple[Annotated[int, Meta(ge=16, le=MAX_IMAGE_SIZE)], ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,6 +96,15 @@ FAST = ResistanceConfig(
     encoder=EncoderSpec("smooth-conv4", width=64, normalize=True),
     embedding_length=13.0,
     robust_weight=6.0,
+)
+RESNET12 = FAST.replace(
+    {"encoder.arch": "smooth-resnet12", "encoder.width": (32, 64, 96, 128)},
+    steps=10_000,
+    validate_every=1000,
+    attack_from=0.1,
+    eps_ramp=0.15,
+    sizes=(16, 24, 32, 32),
+    robust_weight=8.0,
 )
 PAPER = ResistanceConfig(
     steps=50 * 512,

@@ -14,9 +14,10 @@ from rdfml_ext.data.image_set import check_disjoint
 from rdfml_ext.data.resident import ResidentImages
 from rdfml_ext.inversion import Recovery, recover_images
 from rdfml_ext.methods.resistance.adversaries import SINGLE_STEP, make_adversary
-from rdfml_ext.methods.resistance.config import FAST, PAPER, ResistanceConfig
+from rdfml_ext.methods.resistance.config import FAST, PAPER, RESNET12, ResistanceConfig
 from rdfml_ext.methods.resistance.learners import LEARNERS, Episode
 from rdfml_ext.methods.resistance.perturbations import GlobalPerturbations
+from rdfml_ext.methods.resistance.schedule import attack_strength, check_sizes, shrinking, size_at
 from rdfml_ext.methods.resistance.unifiers import UNIFIERS, SingleLearner
 from rdfml_ext.methods.robustness import robust_accuracy
 from rdfml_ext.methods.selection import Choice, pool_to_use
@@ -48,7 +49,11 @@ class Resistance(Method[ResistanceConfig]):
     """
 
     name = "resistance"
-    presets: ClassVar[Mapping[str, ResistanceConfig]] = {"fast": FAST, "paper": PAPER}
+    presets: ClassVar[Mapping[str, ResistanceConfig]] = {
+        "fast": FAST,
+        "resnet12": RESNET12,
+        "paper": PAPER,
+    }
 
     def __init__(
         self,
@@ -95,6 +100,8 @@ class Resistance(Method[ResistanceConfig]):
             self, len(kinds)
         )
         self.encoder = self.unifier.encoder
+        if config.sizes:
+            check_sizes(self.encoder, config.sizes)
         if self.pool is not None:
             self.train = self._recovered_images(self.pool)
         self.train.require(2, config.shots + config.queries, "the training data")
@@ -109,7 +116,6 @@ class Resistance(Method[ResistanceConfig]):
             name: Updater(learner.trained, config.optimisation, config.steps)
             for name, learner in self.learners.items()
         }
-        self.adversary = make_adversary(config)
         self.perturbations: GlobalPerturbations | None = None
         if config.global_perturbation and config.attack == "pgd":
             self.perturbations = GlobalPerturbations(classes, self.encoder.input_size, self.device)
@@ -130,10 +136,12 @@ class Resistance(Method[ResistanceConfig]):
                 loss = self.unifier.closing_loss(episode.images[:, config.shots :].flatten(0, 1))
             return {"loss": self.unifier.updates["unified"](loss, step - config.steps)}
 
-        with self.autocast():
+        adversary = make_adversary(config, attack_strength(config, step))
+        encoders = self.unifier.encoders_in_training()
+        with self.autocast(), shrinking(encoders, size_at(config, step)):
             episode = self._with_global_perturbations(episode)
             losses = {
-                name: learner.losses(episode, self.adversary, self.rng(name))
+                name: learner.losses(episode, adversary, self.rng(name))
                 for name, learner in self.learners.items()
             }
         totals = [natural + config.robust_weight * robust for natural, robust in losses.values()]
@@ -178,7 +186,7 @@ class Resistance(Method[ResistanceConfig]):
     def validate(self) -> dict[str, float]:
         scores, eps = super().validate(), self.config.eps
         single_step = self.config.attack in SINGLE_STEP
-        if self.adversary is not None and self.val is not None:
+        if self.config.attack != "none" and self.val is not None:
             scores["val_robust"] = robust_accuracy(self.encoder, self.val, eps, single_step)
         elif single_step:  # Only for its warning.
             robust_accuracy(self.encoder, self.train, eps, single_step)
