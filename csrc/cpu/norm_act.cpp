@@ -149,6 +149,16 @@ struct Incoming : NormActLayer {
     pool.size == 2 ? pooled<1>(line, body) : pooled<4>(line, body);
   }
 
+  // As `each`, from what an earlier pass left in `grad`.
+  template <class F>
+  RDFML_INLINE void stored(const T* grad, int64_t line, const F& body) const {
+    for (int64_t at = in.pixel(0, line, 0); at < in.pixel(0, line + 1, 0); at += in.channels) {
+      for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+        body(load(grad + at + c, n), at + c, c, n);
+      });
+    }
+  }
+
   template <class F>
   RDFML_INLINE void unpooled(int64_t line, const F& body) const {
     for (int64_t at = in.pixel(0, line, 0); at < in.pixel(0, line + 1, 0); at += in.channels) {
@@ -208,8 +218,9 @@ struct Incoming : NormActLayer {
   }
 };
 
+// The incoming gradient is left in `kept`, unless that is null.
 template <class T>
-void affine_gradients(const NormActBackward& a, double* all_grad_stats, Context& context) {
+void affine_gradients(const NormActBackward& a, double* all_grad_stats, T* kept, Context& context) {
   const int64_t channels = a.in.channels, line_size = a.in.width * channels;
   const int64_t run = greater(1, kRun / a.in.width), room = ceil_div(2 * channels, 16) * 16;
   const Incoming<T> incoming(a);
@@ -226,6 +237,7 @@ void affine_gradients(const NormActBackward& a, double* all_grad_stats, Context&
           const Vec<T> centred = load(incoming.x + at, n) - load(incoming.table + c, n);
           store(own + c, load(own + c, n) + grad * centred, n);
           store(own + channels + c, load(own + channels + c, n) + grad, n);
+          if (kept) store(kept + at, grad, n);
         });
       }
       for (int64_t i = 0; i < 2 * channels; ++i) totals[i] += own[i];
@@ -242,8 +254,10 @@ template <class T>
 void backward(const NormActBackward& a, Context& context) {
   const int64_t channels = a.in.channels;
   double* all_grad_stats = a.training ? context.scratch<double>(2 * channels) : nullptr;
-  if (a.grad_affine) affine_gradients<T>(a, all_grad_stats, context);
   T *grad_x = static_cast<T*>(a.grad_x), *grad_residual = static_cast<T*>(a.grad_residual);
+  // A sigmoid costs more than a trip through memory, but a narrow type would round the gradient.
+  T* kept = a.smooth && a.grad_affine && std::is_same_v<T, Acc<T>> ? grad_x : nullptr;
+  if (a.grad_affine) affine_gradients<T>(a, all_grad_stats, kept, context);
   if (!grad_x && !grad_residual) return;
   MomentLines<Acc<T>> lines;
   if (const double* grad_stats = a.training ? all_grad_stats : a.grad_stats) {
@@ -251,13 +265,14 @@ void backward(const NormActBackward& a, Context& context) {
   }
   const Incoming<T> incoming(a);
   parallel_for(a.in.batch * a.in.height, a.in.width * channels, [=](int64_t line) {
-    incoming.each(line, [&](Vec<T> grad, int64_t at, int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+    const auto finish = [&](Vec<T> grad, int64_t at, int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
       if (grad_residual) store(grad_residual + at, grad, n);
       if (!grad_x) return;
       grad *= load(incoming.table + channels + c, n);
       if (lines.centre) grad += lines.at(c, n)(load(incoming.x + at, n));
       store(grad_x + at, grad, n);
-    });
+    };
+    kept ? incoming.stored(kept, line, finish) : incoming.each(line, finish);
   });
 }
 
