@@ -17,11 +17,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from experiments import SUITES
 from lab import Experiment, Lab, is_benign
-from matplotlib.figure import Figure
 from measure import fingerprint, machine, publish, table
+from plots import plot, plot_compute, plot_trade_off
 from torch import nn
 
 import rdfml_ext as rx
@@ -149,45 +148,6 @@ def row(name: str, paper: str, results: list[dict[str, Any]]) -> dict[str, objec
     return cells | ({"paper": paper} if paper else {})
 
 
-def plot(results: dict[str, list[dict[str, Any]]], key: str, path: Path) -> None:
-    """The seeds' mean against the step, in a band from the lowest to the highest."""
-    if not any(key in found[0] for found in results.values()):
-        return
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": key})
-    for name, found in results.items():
-        if key in found[0]:
-            steps, values = np.array([result[key] for result in found]).transpose(2, 0, 1)
-            [line] = axes.plot(steps[0], values.mean(0), label=name)
-            axes.fill_between(
-                steps[0], values.min(0), values.max(0), color=line.get_color(), alpha=0.15, lw=0
-            )
-    figure.legend(loc="outside right upper", frameon=False)
-    figure.savefig(path, dpi=100)
-
-
-def plot_trade_off(
-    suite: dict[str, Experiment], results: dict[str, list[dict[str, Any]]], path: Path
-) -> None:
-    """Attacked against clean five-shot accuracy, with each point's `robust_weight` beside it."""
-    lines: dict[str, list[tuple[float, float, float]]] = {}
-    for name, found in results.items():
-        if place := suite[name].trade_off:
-            scores = np.mean([(r["LAST"][1], *r["attacked, 5-shot"]) for r in found], 0)
-            lines.setdefault(place[0], []).append((*scores, place[1]))
-    if not lines:
-        return
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots(subplot_kw={"xlabel": "clean accuracy", "ylabel": "attacked accuracy"})
-    for label, points in lines.items():
-        axes.plot(*np.array(points).T[:2], "o-", label=label)
-        for *point, weight in points:
-            axes.annotate(f"{weight:g}", point, (5, 5), textcoords="offset points")
-    axes.margins(0.1)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=100)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
@@ -242,6 +202,7 @@ def main() -> None:
     for key, name in (RSR, "rsr"), (ACCURACY, "accuracy"):
         plot(results, key, arguments.out / f"{arguments.suite}-{name}.png")
     plot_trade_off(suite, results, arguments.out / f"{arguments.suite}.png")
+    plot_compute(suite, results, arguments.out / f"{arguments.suite}.png")
 
 
 if __name__ == "__main__":

@@ -241,9 +241,23 @@ SUITES: dict[str, dict[str, Experiment]] = {
             published(rx.PoolDistillation, RESNET, images=True, preset=(True,)), **_ROBUST
         ),
         "RESISTANCE on recovered images": Experiment(on_recovered, attacked={5: 40}),
-        "RESISTANCE, FC100": Experiment(
-            resistance(SHORT | {"steps": 1500}), split="fc100", attacked={5: 40}
-        ),
+        "natural training": Experiment(resistance({"attack": "none"}), **_ATTACKED_ONCE),
+    },
+    "compute": {
+        f"{name}, {steps} steps": Experiment(
+            resistance({"steps": steps}, base=base), scaling=name, **_ATTACKED_ONCE
+        )
+        for name, base, lengths in (
+            ("Conv4", "fast", (550, 1667, 5000)),
+            ("ResNet-12", "resnet12", (400, 2000, 10_000)),
+        )
+        for steps in lengths
+    },
+    "co-distillation": {
+        learners: Experiment(
+            resistance({"learners": learners}, {"steps": 1667}), **_ROBUST | {"seeds": 3}
+        )
+        for learners in ("both", "similarity", "concept")
     },
     "trade-off": {
         f"{name}, {weight}": Experiment(

@@ -60,9 +60,13 @@ class Lab:
         changes: Any = None,
         budget: Any = None,
         preset: Any = (),
+        base: str | None = None,
         **more: Any,
     ) -> Any:
-        """`changes` define the experiment. `budget` shrinks it, but not under `paper`."""
+        """`changes` define the experiment. `budget` shrinks it, but not under `paper`.
+
+        `preset` has the preset's options, and `base` its name if that is not `--preset`'s.
+        """
         if self.preset == "paper":
             budget, kind = None, rx.Teapot if kind is ThriftyTeapot else kind
         sized = (
@@ -70,7 +74,7 @@ class Lab:
             if self.size == 32 or kind is rx.FrozenFeatures
             else {"encoder.input_size": self.size}
         )
-        config = kind.preset(self.preset, *preset)
+        config = kind.preset(base or self.preset, *preset)
         config = config.replace({**(budget or {}), **(changes or {}), **sized, **self.changes})
         arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
         method = kind(*source, config=config, **arguments)
@@ -115,6 +119,7 @@ class Experiment:
     curve: bool = False  # whether the test classes are scored at each validation too
     transfer: bool = False  # whether each --target is scored too
     trade_off: tuple[str, float] | None = None  # its line in a plot, and its `robust_weight`
+    scaling: str | None = None  # its line in the plot of attacked accuracy against compute
     paper: str = ""  # its figures, which are all of CIFAR-FS
 
 
