@@ -155,16 +155,22 @@ def block(rng, channels, settings, depth=0, ending="x"):
 
 
 class Subject:
-    """One random model, and the changes and calls that a seed stands for."""
+    """One random model, and the changes and calls that a seed stands for.
 
-    def __init__(self, seed, wrap):
+    One for `inference` starts in eval mode and float32, and is called without gradients.
+    """
+
+    def __init__(self, seed, wrap, inference=False):
+        self.inference = inference
         self.rng = rng = random.Random(seed)
         torch.manual_seed(seed)
         self.channels = rng.choice([1, 4, 6, 6, 32])
         self.dtype = rng.choice([torch.float32, torch.float64])
+        if inference:
+            self.channels, self.dtype = max(6, self.channels), torch.float32
         self.settings = {"gain": 1.1, "log": [], "random": random.Random(seed)}
         self.model = block(rng, self.channels, self.settings, ending=rng.choice(ENDINGS))
-        self.model.to(self.dtype).train(rng.random() < 0.3)
+        self.model.to(self.dtype).train(rng.random() < 0.3 and not inference)
         if rng.random() < 0.3:
             self.model.to(memory_format=torch.channels_last)
         self.call = wrap(self.model)
@@ -224,7 +230,7 @@ class Subject:
 
     def observe(self):
         """Call the model, and return the tensors and the plain facts that a program could see."""
-        with_gradients = self.rng.random() < 0.8
+        with_gradients = self.rng.random() < 0.8 and not self.inference
         leaf = self.images().requires_grad_()
         x = leaf.clone()
         with torch.set_grad_enabled(with_gradients):

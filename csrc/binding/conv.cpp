@@ -5,7 +5,9 @@
 namespace rdfml {
 namespace {
 
-enum Algorithm { kDirect, kDepthwise, kStemGradient, kWideWinograd };  // as in ops/conv.py
+using Optional = std::optional<Tensor>;
+
+enum Algorithm { kDirect, kDepthwise, kStemGradient, kWideWinograd };  // as in conv_kernels.py
 
 const float* read_floats(Call& call, const Tensor& image, const ImageShape& shape) {
   return static_cast<const float*>(call.read_image(image, shape, ScalarType::Float));
@@ -16,11 +18,11 @@ void require_wide(const ImageShape& in, const ImageShape& out) {
           "channels must be multiples of 16");
 }
 
-// `height` and `width` are the result's.
-Tensor conv(const Tensor& x, const Tensor& weight, std::optional<Tensor> bias, int64_t stride,
-            int64_t top, int64_t left, int64_t height, int64_t width, bool transposed,
-            int64_t algorithm) {
-  Call call(x);
+// `height` and `width` are the result's. `epilogue` maps its shape to a pointer, which may be null.
+template <class F>
+Tensor convolve(Call& call, const Tensor& x, const Tensor& weight, const Optional& bias,
+                int64_t stride, int64_t top, int64_t left, int64_t height, int64_t width,
+                bool transposed, int64_t algorithm, const F& epilogue) {
   const ImageShape in = image_shape(x), kernel = image_shape(weight);
   require(stride > 0 && top >= 0 && left >= 0 && height > 0 && width > 0, "a size is out of range");
   const bool depthwise = algorithm == kDepthwise;
@@ -50,7 +52,8 @@ Tensor conv(const Tensor& x, const Tensor& weight, std::optional<Tensor> bias, i
                   read_floats(call, x, in),
                   filters,
                   static_cast<const float*>(shift),
-                  data_or_null<float>(y)};
+                  data_or_null<float>(y),
+                  epilogue(out)};
   switch (algorithm) {
     case kDirect:
       launch(DirectConv{args}, call);
@@ -72,6 +75,42 @@ Tensor conv(const Tensor& x, const Tensor& weight, std::optional<Tensor> bias, i
   throw std::invalid_argument("there is no such algorithm");
 }
 
+Tensor conv(const Tensor& x, const Tensor& weight, Optional bias, int64_t stride, int64_t top,
+            int64_t left, int64_t height, int64_t width, bool transposed, int64_t algorithm) {
+  Call call(x);
+  return convolve(call, x, weight, bias, stride, top, left, height, width, transposed, algorithm,
+                  [](const ImageShape&) { return nullptr; });
+}
+
+// `conv` and then `norm_act`, outside training and with no pooling. The result is written once.
+Tensor conv_norm_act(const Tensor& x, const Tensor& weight, Optional bias, int64_t stride,
+                     int64_t top, int64_t left, int64_t height, int64_t width, int64_t algorithm,
+                     Optional residual, Optional gain, Optional shift, const Tensor& mean,
+                     const Tensor& var, double eps, double slope, double cap, bool smooth) {
+  require(algorithm == kDirect || algorithm == kDepthwise, "this algorithm has no epilogue");
+  Call call(x);
+  Epilogue epilogue{nullptr, nullptr, {static_cast<float>(slope), static_cast<float>(cap)}, smooth};
+  const auto prepare = [&](const ImageShape& out) {
+    const auto per_channel = [&](const Optional& tensor) {
+      return tensor ? call.read(*tensor, {out.channels}, ScalarType::Float) : nullptr;
+    };
+    NormAct norm{};
+    norm.in = out;
+    norm.weight = per_channel(gain);
+    norm.bias = per_channel(shift);
+    norm.running_mean = const_cast<void*>(per_channel(mean));
+    norm.running_var = const_cast<void*>(per_channel(var));
+    norm.eps = eps;
+    norm.table = call.scratch<float>(kNormFields * out.channels);
+    for (int64_t c = 0; c < out.channels; ++c) norm.record(c, norm.norm<float>(c));
+    epilogue.table = static_cast<const float*>(norm.table);
+    epilogue.residual = residual ? read_floats(call, *residual, out) : nullptr;
+    return &epilogue;
+  };
+  return convolve(call, x, weight, bias, stride, top, left, height, width, false, algorithm,
+                  prepare);
+}
+
 Tensor wide_winograd_weight_grad(const Tensor& x, const Tensor& grad_y) {
   Call call(x);
   const ImageShape in = image_shape(x);
@@ -88,6 +127,7 @@ Tensor wide_winograd_weight_grad(const Tensor& x, const Tensor& grad_y) {
 
 RDFML_IMPLEMENT(m) {
   m.impl("conv", TORCH_BOX(&conv));
+  m.impl("conv_norm_act", TORCH_BOX(&conv_norm_act));
   m.impl("wide_winograd_weight_grad", TORCH_BOX(&wide_winograd_weight_grad));
 }
 

@@ -4,7 +4,7 @@
 // Nothing is kept between calls, so nothing can go stale or hold memory.
 #pragma once
 
-#include "common/image.h"
+#include "common/norm_act.h"
 
 namespace rdfml {
 
@@ -17,6 +17,13 @@ struct Filters {
   RDFML_INLINE int64_t taps() const { return height * width; }
 };
 
+// BatchNorm, a residual and an activation, which a kernel applies before it stores a sum.
+struct Epilogue {
+  const float *table, *residual;  // as for NormAct. The residual may be null.
+  Activation<float> act;
+  bool smooth;
+};
+
 struct Conv {
   ImageShape in, out;
   int64_t stride, top, left;  // The last two are the padding.
@@ -25,6 +32,7 @@ struct Conv {
   Filters filters;
   const float* bias;  // or null
   float* y;
+  const Epilogue* epilogue;  // or null. Only the direct and depthwise kernels take one.
 };
 
 // Any shape. Products with the padding are skipped, which are most of those on a tiny map.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/gemm.h"
+#include "cpu/norm.h"
 
 namespace rdfml::RDFML_ISA {
 namespace {
@@ -97,26 +98,71 @@ std::vector<Pixels> group_pixels(const Geometry& g, int64_t begin, int64_t end) 
   return groups;
 }
 
-// Adds what `depth` inputs give to `outputs` outputs.
-template <class Sums>
+// What the epilogue makes of the sum of n channels from `c` on, for the pixel at `y`.
+RDFML_INLINE V finished(const Conv& a, V sum, const float* y, int64_t c, int64_t n) {
+  const Epilogue& e = *a.epilogue;
+  V z = norm_at(e.table, a.out.channels, c, n)(sum);
+  if (e.residual) z += load(e.residual + (y - a.y) + c, n);
+  return e.smooth ? z * sigmoid(z) : e.act(z);
+}
+
+// A block of the weight, packed as one panel after another.
+struct Block {
+  const float* packed;
+  int64_t pitch;  // from one panel to the next
+  Interval inputs, outputs;
+};
+
+// Adds what the block's inputs give to its outputs. Every panel of it suits `Sums`.
+template <class Sums, bool Whole>
 __attribute__((noinline)) void multiply(const Geometry& g, const std::vector<Pixels>& groups,
-                                        const float* packed, int64_t input, int64_t depth,
-                                        int64_t output, int64_t outputs) {
+                                        const Block block) {
+  const int64_t input = block.inputs.begin, depth = block.inputs.end - input;
+  const bool finishes = g.epilogue && block.inputs.end == g.in.channels;
   for (const Pixels& pixels : groups) {
-    Sums tile;
-    tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
-      const float* from = input > 0 ? pixels.y[row] : g.bias;
-      sum = from ? load(from + output + c, outputs - c) : V{};
-    });
-    g.each_tap(*pixels.down, *pixels.across, [&](int64_t tap, int64_t offset) RDFML_INLINE_LAMBDA {
-      const float* x[kTileRows];
-      for (int row = 0; row < kTileRows; ++row) x[row] = pixels.x[row] + offset + input;
-      tile.add([&](int row, int64_t k) RDFML_INLINE_LAMBDA { return x[row][k]; },
-               packed + tap * tap_pitch(depth), depth);
-    });
-    tile.each([&](V& sum, int row, int c)
-                  RDFML_INLINE_LAMBDA { store(pixels.y[row] + output + c, sum, outputs - c); });
+    const float* panel = block.packed;
+    for (int64_t o = block.outputs.begin; o < block.outputs.end;
+         o += kPanel, panel += block.pitch) {
+      const int64_t outputs = Whole ? kPanel : block.outputs.end - o;
+      Sums tile;
+      tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
+        const float* from = input > 0 ? pixels.y[row] : g.bias;
+        sum = from ? load(from + o + c, outputs - c) : V{};
+      });
+      g.each_tap(*pixels.down, *pixels.across, [&](int64_t tap, int64_t at) RDFML_INLINE_LAMBDA {
+        const float* x[kTileRows];
+        for (int row = 0; row < kTileRows; ++row) x[row] = pixels.x[row] + at + input;
+        tile.add([&](int row, int64_t k) RDFML_INLINE_LAMBDA { return x[row][k]; },
+                 panel + tap * tap_pitch(depth), depth);
+      });
+      if (finishes) {
+        tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
+          sum = finished(g, sum, pixels.y[row], o + c, outputs - c);
+        });
+      }
+      tile.each([&](V& sum, int row, int c)
+                    RDFML_INLINE_LAMBDA { store(pixels.y[row] + o + c, sum, outputs - c); });
+    }
   }
+}
+
+// The same for any outputs: the whole panels together, and then what is left.
+void pack_and_multiply(const Geometry& g, const std::vector<Pixels>& groups, Interval inputs,
+                       Interval outputs) {
+  const int64_t depth = inputs.end - inputs.begin, pitch = g.filters.taps() * tap_pitch(depth);
+  const int64_t count = outputs.end - outputs.begin, rest = count % kPanel;
+  float* packed = thread_workspace(ceil_div(count, kPanel) * pitch);
+  for (int64_t o = 0; o < count; o += kPanel) {
+    pack(g.filters, inputs.begin, depth, outputs.begin + o, lesser(kPanel, count - o),
+         packed + o / kPanel * pitch);
+  }
+  const int64_t split = outputs.end - rest;
+  if (count > rest) {
+    multiply<Tile<kPanelVectors>, true>(g, groups, {packed, pitch, inputs, {outputs.begin, split}});
+  }
+  if (rest == 0) return;
+  const Block last{packed + count / kPanel * pitch, pitch, inputs, {split, outputs.end}};
+  with_tile(rest, [&](auto tile) { multiply<decltype(tile), false>(g, groups, last); });
 }
 
 }  // namespace
@@ -127,21 +173,22 @@ void run(const DirectConv& a, Context&) {
   const int64_t taps = a.filters.taps(), panels = ceil_div(a.out.channels, kPanel);
   const int64_t most = greater(16, kPackedFloats / (taps * kPanel));
   const int64_t step = ceil_div(ceil_div(a.in.channels, ceil_div(a.in.channels, most)), 16) * 16;
+  // With few inputs, several panels are packed at once. A pixel is then written in one sweep.
+  const int64_t sweep = kPanel * greater(1, most / step);
   const int64_t least = lesser(g.lines(), ceil_div(a.out.pixels(), kChunkPixels));
   const int64_t chunks = even_parts(least, g.lines(), panels);
-  const int64_t cost = a.out.pixels() / chunks * taps * a.in.channels;
-  parallel_for(chunks * panels, cost, [&](int64_t task) {
-    const int64_t chunk = task / panels, output = task % panels * kPanel;
-    const int64_t outputs = lesser(kPanel, a.out.channels - output);
+  const int64_t parts = even_parts(1, panels, chunks);
+  const int64_t cost = a.out.pixels() / chunks * taps * a.in.channels * (panels / parts);
+  parallel_for(chunks * parts, cost, [&](int64_t task) {
+    const int64_t chunk = task / parts, part = task % parts;
+    const int64_t end = lesser(a.out.channels, panels * (part + 1) / parts * kPanel);
     const auto groups =
         group_pixels(g, g.lines() * chunk / chunks, g.lines() * (chunk + 1) / chunks);
-    float* packed = thread_workspace(taps * tap_pitch(step));
-    for (int64_t input = 0; input < a.in.channels; input += step) {
-      const int64_t depth = lesser(step, a.in.channels - input);
-      pack(a.filters, input, depth, output, outputs, packed);
-      with_tile(outputs, [&](auto tile) {
-        multiply<decltype(tile)>(g, groups, packed, input, depth, output, outputs);
-      });
+    for (int64_t output = panels * part / parts * kPanel; output < end; output += sweep) {
+      for (int64_t input = 0; input < a.in.channels; input += step) {
+        pack_and_multiply(g, groups, {input, lesser(a.in.channels, input + step)},
+                          {output, lesser(end, output + sweep)});
+      }
     }
   });
 }
@@ -176,7 +223,11 @@ void run(const DepthwiseConv& a, Context& context) {
             sums[v] += load(x + offset + at, n) * load(weights + tap * pitch + at, kWidth);
           }
         });
-        for (int v = 0; v < Count; ++v) store(y + c + v * kWidth, sums[v], n);
+#pragma GCC unroll 6
+        for (int v = 0; v < Count; ++v) {
+          const int64_t at = c + v * kWidth;
+          store(y + at, a.epilogue ? finished(a, sums[v], y, at, n) : sums[v], n);
+        }
       };
       int64_t c = 0;
       for (; c + 6 * kWidth <= channels; c += 6 * kWidth) vectors.template operator()<6>(c, kWidth);

@@ -1,15 +1,10 @@
 #include "common/norm_act.h"
 
 #include "cpu/channel_sums.h"
+#include "cpu/norm.h"
 
 namespace rdfml::RDFML_ISA {
 namespace {
-
-template <class A>
-RDFML_INLINE Norm<Vec<A>> norm_at(const A* table, int64_t channels, int64_t c, int64_t n) {
-  return {load(table + c, n), load(table + channels + c, n), load(table + 2 * channels + c, n),
-          Vec<A>{}};
-}
 
 // What a forward pass reads and writes, under their own types.
 template <class T>

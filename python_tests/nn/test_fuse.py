@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rdfml_ext as rx
+from rdfml_ext.ops._backend import instruction_set
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -302,3 +303,24 @@ def test_threads_share_it(x):
         for thread in threads:
             getattr(thread, action)()
     assert [torch.equal(y, fast(x)) for y in found] == [True] * 27
+
+
+class Added(Net):
+    def forward(self, x):
+        x = self.bn(self.conv(x))
+        return self.relu(self.bn2(self.conv2(x)) + x)
+
+
+@pytest.mark.parametrize("learning", [None, "conv2.weight", "bn2.bias", "bn.weight"])
+def test_a_convolution_takes_on_its_batchnorm_only_where_no_gradient_is_needed(learning):
+    model = Added().eval().requires_grad_(False)
+    weights = [model.get_parameter(learning).requires_grad_()] if learning else []
+    fast, x = rx.nn.fuse(model), torch.rand(2, 3, 8, 8)
+    with torch.profiler.profile() as profile:
+        found = fast(x)
+    ran = {event.name for event in profile.events()}
+    vectorised = instruction_set() != "baseline"
+    assert ("rdfml::conv_norm_act" in ran) == (learning is None and vectorised)
+    assert_near(found, expected := model(x))
+    for weight in weights:
+        assert_near(*(torch.autograd.grad(y.square().sum(), weight)[0] for y in (found, expected)))

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.usefixtures("native")
 MODELS, GROUPS, CALLS = int(os.environ.get("RDFML_FUZZ", 240)), 4, 4
 
 
-def history(seed, wrap):
+def history(seed, wrap, inference):
     """What each call showed, up to the first that raised."""
-    subject, found = Subject(seed, wrap), []
+    subject, found = Subject(seed, wrap, inference), []
     try:
         for _ in range(CALLS):
             found.append(subject.observe())
@@ -37,10 +37,10 @@ def assert_close(kind, actual, expected, dtype):
         )
 
 
-def compare(seed):
+def compare(seed, inference=False):
     """How many calls were compared. Where the plain model raises, there is nothing to match."""
-    subject, expected, _ = history(seed, lambda model: model)
-    _, actual, error = history(seed, rx.nn.fuse)
+    subject, expected, _ = history(seed, lambda model: model, inference)
+    _, actual, error = history(seed, rx.nn.fuse, inference)
     try:
         assert len(actual) >= len(expected), f"raised {error}"
         for (facts, tensors), (true_facts, true_tensors) in zip(actual, expected, strict=False):
@@ -63,6 +63,11 @@ def test_outputs_under_two_names_and_maps_of_one_pixel(seed):
 def test_no_call_shows_a_difference(group):
     seeds = range(group, MODELS, GROUPS)
     assert sum(map(compare, seeds)) > 0.8 * CALLS * len(seeds)
+
+
+def test_no_call_shows_a_difference_where_convolutions_take_on_batchnorm():
+    seeds = range(MODELS // 3)
+    assert sum(compare(seed, inference=True) for seed in seeds) > 0.8 * CALLS * len(seeds)
 
 
 def test_most_of_the_models_do_get_fused():

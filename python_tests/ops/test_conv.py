@@ -8,6 +8,9 @@ from parity import assert_differentiable_twice, assert_near, assert_parity, ever
 from rdfml_ext.ops._backend import INSTRUCTION_SETS, instruction_set, set_instruction_set
 from rdfml_ext.ops.conv import choose_kernel, conv2d, convolve, upsample_conv
 from rdfml_ext.ops.conv_kernels import SAME, UPSAMPLING_WINOGRAD, WINOGRAD, Geometry
+from rdfml_ext.ops.conv_norm_act import PendingConv, conv_norm_act
+from rdfml_ext.ops.norm_act import norm_act
+from rdfml_ext.ops.reference import BatchNorm, Tail
 
 either_way = pytest.mark.parametrize("upsample", [False, True])
 
@@ -109,6 +112,7 @@ GENERAL = [
     ("direct", (2, 9, 31, 30), 40, (3, 3), 2, (1, 1), 1),
     ("direct", (1, 5, 6, 8), 2, (1, 7), 1, (2, 3), 1),
     ("direct", (2, 6, 11, 9), 33, (5, 5), 3, (0, 4), 1),
+    ("direct", (2, 300, 3, 3), 530, (1, 1), 1, (0, 0), 1),
     ("depthwise", (2, 147, 7, 6), 147, (3, 3), 1, (1, 1), 147),
     ("depthwise", (3, 32, 8, 9), 32, (5, 5), 2, (2, 2), 32),
     ("stem", (3, 3, 20, 17), 64, (7, 7), 2, (3, 3), 1),
@@ -172,3 +176,23 @@ class TestGeneral:
         finally:
             torch.set_num_threads(1)
         assert torch.equal(first[-1:], gradient(slice(-1, None)))
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("case", [c for c in GENERAL if c[0] in ("direct", "depthwise")], ids=str)
+def test_an_epilogue_gives_the_bits_of_a_pass_of_its_own(case):
+    _, shape, outputs, taps, stride, padding, groups = case
+    x = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+    x[-1, 0, 0, 0] = torch.nan
+    weight, geometry = torch.randn(outputs, shape[1] // groups, *taps), Geometry((stride,) * 2)
+    parts = x, weight, torch.randn(outputs), geometry._replace(padding=padding, groups=groups)
+    pending, norm = PendingConv(choose_kernel(*parts), *parts), BatchNorm(*torch.rand(4, outputs))
+    y = convolve(*pending)
+    for rest in (
+        (norm._replace(weight=None, bias=None), None, Tail()),
+        (norm, torch.randn(y.shape), Tail(slope=0.0, cap=6.0)),
+        (norm, None, Tail(slope=0.1)),
+        (norm, None, Tail(smooth=True)),
+    ):
+        found, expected = conv_norm_act(pending, *rest), norm_act(y, *rest)[0]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

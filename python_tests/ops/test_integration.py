@@ -204,6 +204,10 @@ def test_opcheck(layout, device):
     if x.is_cpu:
         wide = laid_out(torch.rand(2, 32, 6, 6), "channels-last")
         calls["conv"] = last, torch.rand(4, 5, 3, 3), None, 2, 1, 1, 11, 12, True, 0
+        calls["conv_norm_act"] = (
+            last, torch.rand(5, 4, 3, 3), None, 2, 1, 1, 3, 3, 0,
+            None, *torch.rand(4, 5).unbind(), 1e-5, 0.0, 6.0, False,
+        )  # fmt: skip
         calls["wide_winograd_weight_grad"] = wide, wide
         calls["thin_conv"] = last, torch.rand(3, 4, 3, 3)
         calls["winograd"] = wide, torch.rand(3, 3, 32, 64), None, 1

@@ -1,5 +1,6 @@
 """Deciding, from who uses each value of a graph, which steps compute it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -113,6 +114,11 @@ class Plan:
         self.gains = any(call.role in _KERNELS for call in graph.calls)
         analysis = _Analysis(graph, with_gradients)
         grouped = list(_steps(graph.calls, analysis))
+        for index, ((step, calls), (following, _)) in enumerate(itertools.pairwise(grouped)):
+            if isinstance(step, Convolve) and isinstance(following, Normalise):
+                result = step.call.result
+                if following.chain.calls[0].args[0] is result and analysis.is_internal(result):
+                    grouped[index] = step._replace(then=following), calls
         last_use = {
             value: index
             for index, (_, calls) in enumerate(grouped)

@@ -1,5 +1,6 @@
 """The steps of a plan. Each looks at its tensors as it runs, and leaves to PyTorch what it must."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -18,8 +19,10 @@ from rdfml_ext.nn.fusion.layout import (
 from rdfml_ext.nn.fusion.patterns import Chain, Convolution
 from rdfml_ext.ops._backend import runs_natively
 from rdfml_ext.ops._checks import acc_dtype
+from rdfml_ext.ops._native import needs_grad
 from rdfml_ext.ops.conv import choose_kernel, convolve
-from rdfml_ext.ops.conv_kernels import TORCH, Geometry
+from rdfml_ext.ops.conv_kernels import TORCH, Geometry, Shape
+from rdfml_ext.ops.conv_norm_act import PendingConv, conv_norm_act
 from rdfml_ext.ops.norm_act import norm_act
 from rdfml_ext.ops.reference import BatchNorm
 
@@ -97,11 +100,13 @@ class Convolve(NamedTuple):
 
     Attributes:
         watched: Whether other code may see the gradient of its input.
+        then: The next step, if nothing else uses the result. The kernel may do its work too.
     """
 
     call: Call
     parts: Convolution
     watched: bool
+    then: "Normalise | None" = None
 
     def run(self, frame: Frame) -> None:
         x = frame.held(self.parts.x)
@@ -122,6 +127,10 @@ class Convolve(NamedTuple):
             own = kernel not in (None, TORCH)
             frame.notes.append(Fusion(weight, f"{kernel.name} convolution") if own else "conv2d")  # type: ignore[union-attr]
         x = _entering(x, layout, self.watched)
+        if self.then is not None and kernel is not None and not needs_grad(x, weight, bias):
+            pending = PendingConv(kernel, x, weight, bias, geometry)
+            if self.then.run_as_epilogue(frame, pending, layout):
+                return
         if weight.requires_grad and torch.is_grad_enabled():
             weight = with_gradient_in(layout, weight)
         if kernel is None:
@@ -140,18 +149,23 @@ class Convolve(NamedTuple):
         )
 
 
-def _fits(norm: BatchNorm, x: Tensor) -> bool:
+def _fits(norm: BatchNorm, shape: Shape, like: Tensor) -> bool:
     """Whatever does not goes to PyTorch, which computes it or names the mistake."""
-    wanted = (x.shape[1],), acc_dtype(x), x.device
+    wanted = (shape[1],), acc_dtype(like), like.device
     for tensor in norm.weight, norm.bias, norm.running_mean, norm.running_var:
         if tensor is not None and (tensor.shape, tensor.dtype, tensor.device) != wanted:
             return False
-    if norm.training and x.numel() == x.shape[1]:
+    if norm.training and math.prod(shape) == shape[1]:
         return False
     mean, var = norm.running_mean, norm.running_var
     if mean is None or var is None:
         return norm.training and mean is var
     return mean.stride() == var.stride() == (1,) and not (mean.requires_grad or var.requires_grad)
+
+
+def _is_ambiguous(shape: Shape) -> bool:
+    """Whether the two layouts are the same in memory. Operators differ in which they name."""
+    return 1 in (shape[1], shape[2] * shape[3])
 
 
 class Normalise(NamedTuple):
@@ -170,9 +184,11 @@ class Normalise(NamedTuple):
 
     def run(self, frame: Frame) -> None:
         calls, _, residual_value, tail = self.chain
+        if frame.held(calls[-1].result) is not None:  # It ran as a convolution's epilogue.
+            return
         x = frame.held(calls[0].args[0])
         norm = BatchNorm(*frame.plainly(tuple(self.chain.norm)))
-        layout = self._layout(frame, x) if _is_images(x) and _fits(norm, x) else None
+        layout = self._layout(frame, x) if _is_images(x) and _fits(norm, x.shape, x) else None
         if layout is None or not runs_natively(x):
             for step in self.otherwise:
                 step.run(frame)
@@ -184,7 +200,26 @@ class Normalise(NamedTuple):
         y, moments = norm_act(x, norm, residual, tail, with_stats=bool(listeners))
         for listener in listeners:
             listener(moments)
-        last = calls[-1]
+        self._keep(frame, y, layout, norm)
+
+    def run_as_epilogue(self, frame: Frame, conv: PendingConv, layout: torch.memory_format) -> bool:
+        """Whether it did, on a convolution whose plain result would have `layout`."""
+        _, _, residual_value, tail = self.chain
+        if self.measures or not conv.takes_epilogue(tail):
+            return False
+        norm, shape = BatchNorm(*frame.plainly(tuple(self.chain.norm))), conv.shape
+        residual = None if residual_value is None else frame.held(residual_value)
+        if norm.training or _is_ambiguous(shape) or not _fits(norm, shape, conv.x):
+            return False
+        if not self._takes_residual(frame, shape, conv.x, layout):
+            return False
+        if needs_grad(residual, norm.weight, norm.bias):
+            return False
+        self._keep(frame, conv_norm_act(conv, norm, residual, tail), layout, norm)
+        return True
+
+    def _keep(self, frame: Frame, y: Tensor, layout: torch.memory_format, norm: BatchNorm) -> None:
+        last = self.chain.calls[-1]
         # Of two layouts that are the same in memory, an elementwise operator picks the first.
         if "pool" not in last.name and not last.in_place and y.is_contiguous():
             layout = CONTIGUOUS
@@ -195,24 +230,24 @@ class Normalise(NamedTuple):
 
     def _layout(self, frame: Frame, x: Tensor) -> torch.memory_format | None:
         """That of the plain BatchNorm's result; or None if the rest of the chain does not suit."""
-        calls, _, residual, tail = self.chain
+        calls, _, _, tail = self.chain
         contiguous = calls[0].args[0].index in frame.disguised or x.is_contiguous()
         layout = CONTIGUOUS if contiguous else suggested_layout(x)
         if min(x.shape[2:]) < tail.window - 2 * tail.padding:
             return None
-        if layout is CHANNELS_LAST and 1 in (x.shape[1], x.shape[2] * x.shape[3]):
-            return None  # Each operator names such a layout in its own way.
-        if residual is None:
-            return layout
-        other = frame.held(residual)
-        if not _is_images(other) or (other.shape, other.dtype, other.device) != (
-            x.shape,
-            x.dtype,
-            x.device,
-        ):
+        if layout is CHANNELS_LAST and _is_ambiguous(x.shape):
             return None
+        return layout if self._takes_residual(frame, x.shape, x, layout) else None
+
+    def _takes_residual(
+        self, frame: Frame, shape: Shape, like: Tensor, layout: torch.memory_format
+    ) -> bool:
+        """Whether there is none, or adding it changes neither shape, type nor layout."""
+        if (residual := self.chain.residual) is None:
+            return True
+        other, wanted = frame.held(residual), (shape, like.dtype, like.device)
+        if not _is_images(other) or (other.shape, other.dtype, other.device) != wanted:
+            return False
         if layout is CONTIGUOUS:
-            return layout if frame.is_contiguous(residual) else None
-        return (
-            layout if residual.index not in frame.disguised and has_layout(other, layout) else None
-        )
+            return frame.is_contiguous(residual)
+        return residual.index not in frame.disguised and has_layout(other, layout)
