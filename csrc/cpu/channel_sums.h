@@ -50,22 +50,35 @@ const Acc<T>* channel_pivots(const T* x, const ChannelShape& shape, Context& con
 // Adds the deviations of a (rows, columns) matrix from the pivots, and their squares, to sums.
 template <class T>
 void add_rows(const T* x, int64_t rows, int64_t columns, const Acc<T>* pivots, double* sums) {
-  // A tile of about 4,096 values stays in L1 while its columns are walked.
-  const int64_t tile = greater(16, lesser(kRun, 4096 / columns));
+  // A tile of about 1,024 values stays in L1 while its columns are walked.
+  const int64_t tile = greater(16, lesser(kRun, 1024 / columns));
   for (int64_t first = 0; first < rows; first += tile) {
     const int64_t last = lesser(rows, first + tile);
-    for_each_vector<T>(columns, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
-      const Vec<T> pivot = load(pivots + c, n);
-      Vec<T> total{}, squares{};
+    // Several vectors at once hide the latency of their sums.
+    const auto vectors = [&]<int Count>(int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+      Vec<T> pivot[Count], total[Count] = {}, squares[Count] = {};
+      for (int v = 0; v < Count; ++v) pivot[v] = load(pivots + c + v * kLanes<T>, n);
       for (int64_t row = first; row < last; ++row) {
-        // Hardware prefetchers do not follow a walk down columns.
-        __builtin_prefetch(x + (row + tile) * columns + c, 0, 2);
-        const Vec<T> d = load(x + row * columns + c, n) - pivot;
-        total += d;
-        squares += d * d;
+#pragma GCC unroll 4
+        for (int v = 0; v < Count; ++v) {
+          const T* at = x + row * columns + c + v * kLanes<T>;
+          // Hardware prefetchers do not follow a walk down columns.
+          if (v * kLanes<T> * sizeof(T) % 64 == 0) __builtin_prefetch(at + tile * columns);
+          const Vec<T> d = load(at, n) - pivot[v];
+          total[v] += d;
+          squares[v] += d * d;
+        }
       }
-      add_to(sums + c, total, n);
-      add_to(sums + columns + c, squares, n);
+      for (int v = 0; v < Count; ++v) {
+        add_to(sums + c + v * kLanes<T>, total[v], n);
+        add_to(sums + columns + c + v * kLanes<T>, squares[v], n);
+      }
+    };
+    int64_t c = 0;
+    for (; c + 4 * kLanes<T> <= columns; c += 4 * kLanes<T>)
+      vectors.template operator()<4>(c, kLanes<T>);
+    for_each_vector<T>(columns - c, [&](int64_t at, int64_t n) RDFML_INLINE_LAMBDA {
+      vectors.template operator()<1>(c + at, n);
     });
   }
 }
