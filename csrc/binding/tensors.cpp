@@ -8,11 +8,11 @@ namespace rdfml {
 namespace {
 
 // First touching a large fresh buffer costs more in 4 kB page faults than any kernel here costs in
-// arithmetic. Huge pages take 512 times fewer. Up to 32 MB, glibc mostly hands out memory that has
-// been touched before, and there the advice costs more than it saves.
+// arithmetic. Huge pages take 512 times fewer. Below 32 MB too glibc gives pages back between the
+// steps of a network such as ResNet-50. Smaller buffers than these hold too few whole huge pages.
 void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #if defined(MADV_HUGEPAGE) && !defined(USE_CUDA)
-  constexpr uintptr_t kPage = 2 << 20, kLeast = 32 << 20;
+  constexpr uintptr_t kPage = 2 << 20, kLeast = 4 << 20;
   const auto begin = reinterpret_cast<uintptr_t>(tensor.data_ptr());
   const uintptr_t first = (begin + kPage - 1) / kPage * kPage;
   const uintptr_t last = (begin + tensor.numel() * tensor.element_size()) / kPage * kPage;
