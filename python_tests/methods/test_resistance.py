@@ -200,7 +200,7 @@ def test_the_attack_starts_late_and_its_radius_rises(attack, make):
 @pytest.mark.parametrize("learners", ["both", "similarity"])
 def test_images_grow_in_training_and_the_encoder_keeps_its_own_size(learners, make):
     network = {"encoder.arch": "smooth-resnet12", "encoder.width": 2, "encoder.input_size": 24}
-    method = make(**network, steps=4, sizes=(16, 20), learners=learners, attack_steps=1)
+    method = make(**network, steps=4, scales=(0.1, 0.85), learners=learners, attack_steps=1)
     seen = set()
     for encoder in {method.encoder, *method.encoders.values()}:
         encoder.preprocess.register_forward_hook(
@@ -212,10 +212,11 @@ def test_images_grow_in_training_and_the_encoder_keeps_its_own_size(learners, ma
     assert seen == {(0, 16), (1, 16), (2, 20), (3, 20), (4, 24)}
 
 
-@pytest.mark.parametrize(("sizes", "cause"), [([16], "as many features"), ([48], "at most")])
-def test_sizes_that_the_backbone_cannot_take_are_refused(sizes, cause, make):
-    with pytest.raises(rx.InputError, match=cause):
-        make(**{"encoder.input_size": 32}, sizes=sizes).step()
+@pytest.mark.parametrize("projection", [None, 8])
+def test_scales_that_the_backbone_cannot_take_are_refused(projection, make):
+    encoder = {"encoder.input_size": 32, "encoder.projection": projection}
+    with pytest.raises(rx.InputError, match="backbone that takes any size"):
+        make(**encoder, scales=[0.5, 1]).step()
 
 
 def test_the_resnet12_preset_trains_and_opens(data, tmp_path):

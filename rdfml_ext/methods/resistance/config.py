@@ -8,7 +8,6 @@ from msgspec import Meta
 from rdfml_ext._support.settings import Count, NonNegative, Positive, Several, Share, Size
 from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.nn.encoder import EncoderSpec
-from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 from rdfml_ext.training import Config
 from rdfml_ext.training.optimisation import Optimisation
 
@@ -43,8 +42,8 @@ class ResistanceConfig(Config):
             length. A plain Conv4's embeddings, which `logit_scale` suits, are about 13 long.
         attack_from: The share of the run that is natural training, whose steps cost half as much.
         eps_ramp: The share of the run, after that, over which the radius rises from zero to `eps`.
-        sizes: The sides that images are shrunk to, each for an equal part of the run. It needs a
-            backbone that takes any size, as a ResNet-12 does. Empty keeps the encoder's own.
+        scales: The shares of `encoder.input_size` that images are shrunk to, each for an equal part
+            of the run. Below one, the backbone must take any size, as a ResNet-12 does.
 
     Example:
         >>> rx.ResistanceConfig().replace(robust_weight=3.0).robust_weight
@@ -84,7 +83,7 @@ class ResistanceConfig(Config):
     embedding_length: Positive = 1.0
     attack_from: Share = 0.0
     eps_ramp: Share = 0.0
-    sizes: tuple[Annotated[int, Meta(ge=16, le=MAX_IMAGE_SIZE)], ...] = ()
+    scales: Annotated[tuple[Share, ...], Meta(min_length=1, max_length=64)] = (1.0,)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,7 +102,7 @@ RESNET12 = FAST.replace(
     validate_every=1000,
     attack_from=0.1,
     eps_ramp=0.15,
-    sizes=(16, 24, 32, 32),
+    scales=(0.5, 0.75, 1.0, 1.0),
     robust_weight=8.0,
 )
 PAPER = ResistanceConfig(

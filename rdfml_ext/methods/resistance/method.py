@@ -17,7 +17,7 @@ from rdfml_ext.methods.resistance.adversaries import SINGLE_STEP, make_adversary
 from rdfml_ext.methods.resistance.config import FAST, PAPER, RESNET12, ResistanceConfig
 from rdfml_ext.methods.resistance.learners import LEARNERS, Episode
 from rdfml_ext.methods.resistance.perturbations import GlobalPerturbations
-from rdfml_ext.methods.resistance.schedule import attack_strength, check_sizes, shrinking, size_at
+from rdfml_ext.methods.resistance.schedule import attack_strength, check_scales, scale_at, shrinking
 from rdfml_ext.methods.resistance.unifiers import UNIFIERS, SingleLearner
 from rdfml_ext.methods.robustness import robust_accuracy
 from rdfml_ext.methods.selection import Choice, pool_to_use
@@ -100,8 +100,7 @@ class Resistance(Method[ResistanceConfig]):
             self, len(kinds)
         )
         self.encoder = self.unifier.encoder
-        if config.sizes:
-            check_sizes(self.encoder, config.sizes)
+        check_scales(self.encoder, config.scales)
         if self.pool is not None:
             self.train = self._recovered_images(self.pool)
         self.train.require(2, config.shots + config.queries, "the training data")
@@ -138,7 +137,7 @@ class Resistance(Method[ResistanceConfig]):
 
         adversary = make_adversary(config, attack_strength(config, step))
         encoders = self.unifier.encoders_in_training()
-        with self.autocast(), shrinking(encoders, size_at(config, step)):
+        with self.autocast(), shrinking(encoders, scale_at(config, step)):
             episode = self._with_global_perturbations(episode)
             losses = {
                 name: learner.losses(episode, adversary, self.rng(name))

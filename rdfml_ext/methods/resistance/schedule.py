@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from rdfml_ext._support.devices import device_of, eval_mode
-from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext.methods.resistance.config import ResistanceConfig
 from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.cost import blank_image
+
+_LEAST_SIZE = 16  # Four poolings leave one pixel of it.
 
 
 def attack_strength(config: ResistanceConfig, step: int) -> float:
@@ -18,15 +20,16 @@ def attack_strength(config: ResistanceConfig, step: int) -> float:
     return max(0, min(1, attacked_steps / max(1, config.eps_ramp * config.steps)))
 
 
-def size_at(config: ResistanceConfig, step: int) -> int | None:
-    return config.sizes[step * len(config.sizes) // config.steps] if config.sizes else None
+def scale_at(config: ResistanceConfig, step: int) -> float:
+    return config.scales[min(step, config.steps - 1) * len(config.scales) // config.steps]
 
 
 @contextlib.contextmanager
-def shrinking(encoders: Sequence[Encoder], size: int | None) -> Iterator[None]:
-    """A block in which the encoders resize to `size`. An attack keeps the images' own pixels."""
+def shrinking(encoders: Sequence[Encoder], scale: float) -> Iterator[None]:
+    """A block in which the encoders resize to less. An attack keeps the images' own pixels."""
     for encoder in encoders:
-        encoder.preprocess.size = size or encoder.input_size
+        own = encoder.input_size
+        encoder.preprocess.size = min(own, max(_LEAST_SIZE, round(scale * own)))
     try:
         yield
     finally:
@@ -35,15 +38,16 @@ def shrinking(encoders: Sequence[Encoder], size: int | None) -> Iterator[None]:
 
 
 @torch.no_grad()
-def check_sizes(encoder: Encoder, sizes: Sequence[int]) -> None:
-    features = set()
-    for size in encoder.input_size, *sizes:
-        if size > encoder.input_size:
-            raise InputError(f"sizes must be at most encoder.input_size, {encoder.input_size}")
-        with eval_mode(encoder):
-            features.add(encoder.backbone(blank_image(size, device_of(encoder))).numel())
-    if len(features) > 1:
-        raise InputError(
-            f"sizes needs a backbone that gives as many features at every size, as resnet12 "
-            f"does; {encoder.spec.arch} gives {sorted(features)}"
-        )
+def check_scales(encoder: Encoder, scales: Sequence[float]) -> None:
+    needs = "scales below 1 need a backbone that takes any size, as resnet12 does"
+    for scale in set(scales) - {1}:
+        try:
+            with eval_mode(encoder), shrinking([encoder], scale):
+                image = blank_image(encoder.input_size, device_of(encoder))
+                shape = encoder(image).shape
+        except RuntimeError as error:
+            raise InputError(f"{needs}; at {scale:g}: {first_line(error)}") from error
+        if shape != (1, encoder.dim):
+            raise InputError(
+                f"{needs}; at {scale:g} it gives {shape[1]} features, not {encoder.dim}"
+            )
