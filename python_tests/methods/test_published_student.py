@@ -20,7 +20,7 @@ LONGER = {
     "validate_every": 100,
     "images_per_round": 300,
     "batch": 32,
-    "optimisation.lr": 0.02,
+    "optimisation": rx.Optimisation("adam", 0.02, weight_decay=0.05),
 }
 
 

@@ -122,7 +122,8 @@ PUBLISHED = {
     "optimisation": Optimisation("adam", 1.5e-3, weight_decay=0.05),
 }
 PUBLISHED_ROBUST = PUBLISHED | {
-    "steps": 2000,
+    "steps": 1700,
+    "optimisation": Optimisation("muon", 8e-3, weight_decay=0.05),
     "robust_weight": 1.0,
     "anchored": True,
     "attack_steps": 2,
