@@ -12,6 +12,7 @@ import rdfml_ext as rx
 RATES = 10, 20, 40, 60, 80
 RESNET, DINO = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
 MOBILENET = "timm:mobilenetv3_small_100.lamb_in1k"
+VIT = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 # The paper's experiments on TEAPOT's parts replay hard labels, as it does.
 HARD_REPLAY = {"guidance": 0.0, "mix": 0.5, "fade": 0.8}
 # The budgets of tables that need dozens of runs. TEAPOT keeps the paper's 20 tasks, and takes four
@@ -192,6 +193,7 @@ _BOUND, _WIDE = {"max_macs": 120e6}, {"encoder.width": 64}
 _TINY = {"max_macs": 15e6}
 _CONV4S, _ALL_CONV4S = (BENIGN,), (BENIGN, POISON)
 _THIRD = {"steps": 3000, "labelling_macs": 2e12}
+_FEW = _THIRD | {"steps": 2000, "min_tasks": 8, "recovery.ways": 25, "recovery.per_class": 2}
 _NO_FLIP = {"recovery.flip": False, "steps": 1500}
 
 
@@ -396,6 +398,18 @@ SUITES: dict[str, dict[str, Experiment]] = {
             published(rx.PoolDistillation, RESNET, folders=_CONV4S)
         ),
     },
+    "transformer": {
+        f"{patches} patches a side": Experiment(
+            published(
+                rx.PoolDistillation,
+                VIT,
+                changes={"recovery.patches": patches},
+                budget=_FEW,
+                images="recovered",
+            )
+        )
+        for patches in (8, 14)
+    },
     "students": {
         "ResNet-18, frozen": Experiment(
             published(rx.FrozenFeatures, RESNET, changes=_BOUND), eps=4 / 255, **_ATTACKED_ONCE
@@ -404,7 +418,7 @@ SUITES: dict[str, dict[str, Experiment]] = {
             student(RESNET, True, _BOUND | {"eps": 4 / 255}), eps=4 / 255, **_ATTACKED_ONCE
         ),
         "ResNet-18, hardened at 8/255": Experiment(
-            student(RESNET, True, _BOUND | {"steps": 5000}), **_ATTACKED_ONCE
+            student(RESNET, True, _BOUND | {"steps": 3600}), **_ATTACKED_ONCE
         ),
         "MobileNetV3, frozen": Experiment(published(rx.FrozenFeatures, MOBILENET, changes=_TINY)),
         "MobileNetV3, taught": Experiment(student(MOBILENET, False, _TINY)),

@@ -124,3 +124,52 @@ def test_without_batchnorm_recovery_warns_once(monkeypatch):
         recovered = rx.recover_images(pool, Recovery(PyramidImages(steps=2), per_class=2), size=16)
     assert len(caught) == 1
     assert recovered.classes == ["0:0", "0:1", "0:2", "1:0", "1:1", "1:2"]
+
+
+def timm_vit():
+    timm = pytest.importorskip("timm")
+    return timm.create_model("test_vit", img_size=160, num_classes=3)
+
+
+def hugging_face_vit():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 8, "image_size": 160}
+    return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=3, **sizes))
+
+
+class Truncating(nn.Module):
+    """It runs at any size, but its patches then get the wrong positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(3, 4, 16, 16), nn.Linear(4, 3)
+        self.positions = nn.Parameter(torch.randn(100))
+
+    def forward(self, x):
+        tokens = self.stem(x).flatten(2)
+        return self.head((tokens + self.positions[: tokens.shape[2]]).tanh().mean(2))
+
+
+@pytest.mark.filterwarnings("ignore:a teacher has no BatchNorm")
+@pytest.mark.parametrize(
+    ("build", "size", "patches", "side"),
+    [
+        (timm_vit, 32, 8, 128),
+        (timm_vit, 32, None, 160),
+        (timm_vit, 40, 2, 48),
+        (timm_vit, 200, 2, 160),
+        (hugging_face_vit, 32, 4, 64),
+        (Truncating, 32, 4, 160),
+    ],
+)
+def test_a_transformer_is_inverted_on_fewer_patches_if_it_can_be(build, size, patches, side):
+    model, seen = build(), []
+    stem = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    stem.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[-1]))
+    pool, probe = rx.ModelPool([rx.Teacher(model, input_size=160)]), torch.rand(2, 3, 32, 32)
+    teacher = pool.load(0, torch.device("cpu"))
+    before = teacher(probe)
+    recovery = Recovery(PyramidImages(steps=2), per_class=1, patches=patches)
+    rx.recover_images(pool, recovery, size=size, device="cpu")
+    assert seen[-2:] == [side, side]
+    assert torch.equal(teacher(probe), before)

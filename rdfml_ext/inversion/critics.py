@@ -1,44 +1,70 @@
 """How well images suit the teachers that they are recovered from."""
 
+import math
+import operator
 import warnings
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rdfml_ext._support.devices import device_of
 from rdfml_ext.nn import BNStatLoss, Conv4
 from rdfml_ext.nn.block import ConvBlock
+from rdfml_ext.nn.cost import blank_image
 from rdfml_ext.nn.preprocess import resize
 from rdfml_ext.ops.norm_act import norm_act
 from rdfml_ext.ops.reference import BatchNorm, Tail
+from rdfml_ext.pool.cut_points import patch_size
+from rdfml_ext.pool.cuts import refitted, resamples_positions
 from rdfml_ext.pool.frozen import FrozenTeacher
 from rdfml_ext.pool.guard import filter_images
 
 # (T, N, 3, H, W) images to each teacher's (N, classes) logits and the (T,) BN-statistic losses.
 Critic = Callable[[Tensor], tuple[Tensor | Sequence[Tensor], Tensor]]
+Judge = Callable[[Tensor], tuple[Tensor, Tensor]]  # the same for one teacher
 
 _NO_BN = "a teacher has no BatchNorm statistics; its images are recovered with image priors instead"
 # Mean steps between neighbouring pixels are near 0.1 in photographs, so this weight puts the
 # prior on the scale of the BN loss that it stands in for.
 _PRIOR_WEIGHT = 10.0
+_LEAST_PATCH = 8  # Smaller ones begin a hierarchy, such as Swin's, that needs all of its map.
 
 
 def total_variation(images: Tensor) -> Tensor:
     return images.diff(dim=-1).abs().mean() + images.diff(dim=-2).abs().mean()
 
 
+def _priors(images: Tensor) -> Tensor:
+    pixels = images.float()
+    return _PRIOR_WEIGHT * total_variation(pixels) + (pixels - 0.5).square().mean()
+
+
 def judge(teacher: FrozenTeacher, images: Tensor) -> tuple[Tensor, Tensor]:
     """One teacher's logits, and its BN-statistic loss or the priors that stand in for it."""
     if not teacher.has_bn:
-        pixels = images.float()
-        return teacher(images), _PRIOR_WEIGHT * total_variation(pixels) + (
-            pixels - 0.5
-        ).square().mean()
+        return teacher(images), _priors(images)
     with BNStatLoss(teacher) as stats:
         return teacher(images), stats.loss()
+
+
+def _judge_on_fewer_patches(teacher: FrozenTeacher, size: int, patches: int) -> Judge | None:
+    """For a transformer that can take them. It still sees every pixel of images of this size."""
+    patch = patch_size(teacher)
+    side = patch * max(patches, math.ceil(size / patch))
+    if teacher.has_bn or patch < _LEAST_PATCH or side >= teacher.preprocess.size:
+        return None
+    if not resamples_positions(teacher):
+        return None
+    try:
+        smaller = refitted(teacher, side)
+        smaller.logits_at(blank_image(size, device_of(teacher)), side)
+    except Exception:  # A model may refuse another size in any way.
+        return None
+    return lambda images: (smaller.logits_at(images, side), _priors(images))
 
 
 _warned = False
@@ -51,9 +77,17 @@ def warn_once_without_bn(teachers: Sequence[FrozenTeacher]) -> None:
         warnings.warn(_NO_BN, stacklevel=2)
 
 
-def one_by_one(teachers: Sequence[FrozenTeacher]) -> Critic:
+def one_by_one(
+    teachers: Sequence[FrozenTeacher], size: int = 0, patches: int | None = None
+) -> Critic:
+    """`size` is the side of the images, which matters only with `Recovery`'s `patches`."""
+    judges = [
+        (patches and _judge_on_fewer_patches(teacher, size, patches)) or partial(judge, teacher)
+        for teacher in teachers
+    ]
+
     def critic(images: Tensor) -> tuple[Sequence[Tensor], Tensor]:
-        logits, losses = zip(*map(judge, teachers, images), strict=True)
+        logits, losses = zip(*map(operator.call, judges, images), strict=True)
         return logits, torch.stack(losses)
 
     return critic
@@ -77,7 +111,7 @@ class Stacked:
 
     def __init__(self, teachers: Sequence[FrozenTeacher]) -> None:
         def joined(name: str) -> Tensor:
-            return torch.cat([attrgetter(name)(teacher.model) for teacher in teachers])
+            return torch.cat([operator.attrgetter(name)(teacher.model) for teacher in teachers])
 
         self.count, self.preprocess = len(teachers), teachers[0].preprocess
         self.mean, self.std = (

@@ -60,6 +60,8 @@ class Recovery(Settings):
         stack: On a GPU, how many teachers of one shape are inverted as one network. None is as
             many as half of its memory holds.
         cuda_graph: On a GPU, replay the step as a CUDA graph, if it can be captured.
+        patches: A vision transformer of timm or Hugging Face sees the images at this many patches a
+            side, or at more if that would shrink them. None is its own size.
 
     Example:
         >>> recovery = rx.inversion.Recovery(rx.inversion.PyramidImages(steps=2), per_class=3)
@@ -75,6 +77,7 @@ class Recovery(Settings):
     stack: Size | None = None
     cuda_graph: bool = True
     support: Index = 0
+    patches: Size | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -149,7 +152,7 @@ class Recovery(Settings):
         critic = (
             critics.Stacked(teachers)
             if critics.can_stack(teachers)
-            else critics.one_by_one(teachers)
+            else critics.one_by_one(teachers, size, self.patches)
         )
         return Inverter(
             critic,

@@ -36,10 +36,7 @@ class CutTeacher(nn.Module):
 
     def __init__(self, teacher: FrozenTeacher, cuts: Sequence[Cut]) -> None:
         super().__init__()
-        self.teacher, self.cuts, self.size = resized(teacher, cuts[0].size), cuts, cuts[0].size
-        if teacher.guard is not None and teacher.guard.size != self.size:
-            self.teacher = copy_of(self.teacher)
-            self.teacher.protect(teacher.guard.images, self.size)
+        self.teacher, self.cuts, self.size = refitted(teacher, cuts[0].size), cuts, cuts[0].size
 
     def forward(self, images: Tensor) -> list[Tensor]:
         found: dict[Cut, Tensor] = {}
@@ -68,6 +65,21 @@ def resized(teacher: FrozenTeacher, size: int) -> FrozenTeacher:
         teacher = copy_of(teacher)
         teacher.model.get_submodule(names[0]).set_input_size(img_size=(size, size))  # type: ignore[operator]
     return teacher.requires_grad_(False) if names else teacher
+
+
+def refitted(teacher: FrozenTeacher, size: int) -> FrozenTeacher:
+    """`resized`, and with its guard, if it has one, fitted at that size."""
+    guard, teacher = teacher.guard, resized(teacher, size)
+    if guard is not None and guard.size != size:
+        teacher = copy_of(teacher)
+        teacher.protect(guard.images, size)
+    return teacher
+
+
+def resamples_positions(teacher: FrozenTeacher) -> bool:
+    """Whether its library has a way to fit it to another size. To run at one is not enough."""
+    timm = any(hasattr(layer, "set_input_size") for layer in teacher.model.modules())
+    return timm or bool(teacher.resampling_options())
 
 
 def run_at_any_size(teacher: FrozenTeacher, images: Tensor) -> None:

@@ -11,7 +11,7 @@ from rdfml_ext._support.errors import InputError, check_choice, first_line
 from rdfml_ext.nn.bn_stat_loss import has_bn_stats
 from rdfml_ext.nn.fusion import call_fused
 from rdfml_ext.nn.outputs import first_tensor, tensors_in
-from rdfml_ext.nn.preprocess import Preprocess
+from rdfml_ext.nn.preprocess import Preprocess, resize
 from rdfml_ext.pool.guard import Guard
 from rdfml_ext.pool.heads import examine
 
@@ -127,14 +127,21 @@ class FrozenTeacher(nn.Module):
 
     def call_model(self, normalised: Tensor) -> Any:
         """The images may be of another size than its own."""
-        options = {}
-        if normalised.shape[-1] != self.preprocess.size:  # Hugging Face's must be told to resample.
-            known = inspect.signature(self.model.forward).parameters
-            options = dict.fromkeys({"interpolate_pos_encoding"} & known.keys(), True)
+        options = {} if normalised.shape[-1] == self.preprocess.size else self.resampling_options()
         if self.guard is None:
             return call_fused(self.model, normalised, **options)
         with self.guard.limiting(self.model):
             return call_fused(self.model, self.guard.filter(normalised), **options)
+
+    def resampling_options(self) -> dict[str, bool]:
+        """What tells a Hugging Face transformer to resample its position table."""
+        known = inspect.signature(self.model.forward).parameters
+        return dict.fromkeys({"interpolate_pos_encoding"} & known.keys(), True)
+
+    def logits_at(self, images: Tensor, size: int) -> Tensor:
+        """As `forward`, with the images resized to this side in place of its own."""
+        normalised = self.preprocess.normalise(resize(images, size))
+        return self.tensor_of("", self.call_model(normalised)).flatten(1)
 
     def protect(self, images: Tensor, size: int) -> None:
         """From now on, run behind a `Guard` that is fitted to these natural images at `size`."""

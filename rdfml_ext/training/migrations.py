@@ -28,7 +28,7 @@ _ADDED_IN_2: dict[str, dict[str, Any]] = {
 }
 _ADDED_IN_3: dict[str, dict[str, Any]] = {
     "distill": {"max_macs": None, "anchored": False, "attack_steps": 1, "eps_ramp": 0.0},
-    "resistance": {"attack_from": 0.0, "eps_ramp": 0.0, "sizes": []},
+    "resistance": {"attack_from": 0.0, "eps_ramp": 0.0, "scales": [1.0]},
     "teapot": {
         "support_apart": False,
         "soft_support": False,
@@ -84,8 +84,10 @@ def _from_format_2(description: dict[str, Any]) -> dict[str, Any]:
     if description["encoder"].get("arch") == "frozen":
         config = {k: v for k, v in description["config"].items() if k not in _IGNORED_BY_FROZEN}
         return description | {"config": config, "trained": False}
-    added = _ADDED_IN_3.get(description["method"], {})
-    return description | {"config": added | description["config"]}
+    config = _ADDED_IN_3.get(description["method"], {}) | description["config"]
+    if isinstance(recovery := config.get("recovery"), dict):
+        config["recovery"] = {"patches": None} | recovery
+    return description | {"config": config}
 
 
 def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
