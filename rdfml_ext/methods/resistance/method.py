@@ -115,6 +115,7 @@ class Resistance(Method[ResistanceConfig]):
             name: Updater(learner.trained, config.optimisation, config.steps)
             for name, learner in self.learners.items()
         }
+        self.adversary = make_adversary(config)
         self.perturbations: GlobalPerturbations | None = None
         if config.global_perturbation and config.attack == "pgd":
             self.perturbations = GlobalPerturbations(classes, self.encoder.input_size, self.device)
@@ -135,7 +136,8 @@ class Resistance(Method[ResistanceConfig]):
                 loss = self.unifier.closing_loss(episode.images[:, config.shots :].flatten(0, 1))
             return {"loss": self.unifier.updates["unified"](loss, step - config.steps)}
 
-        adversary = make_adversary(config, attack_strength(config, step))
+        strength = attack_strength(config, step)
+        adversary = self.adversary if strength == 1 else make_adversary(config, strength)
         encoders = self.unifier.encoders_in_training()
         with self.autocast(), shrinking(encoders, scale_at(config, step)):
             episode = self._with_global_perturbations(episode)
@@ -185,7 +187,7 @@ class Resistance(Method[ResistanceConfig]):
     def validate(self) -> dict[str, float]:
         scores, eps = super().validate(), self.config.eps
         single_step = self.config.attack in SINGLE_STEP
-        if self.config.attack != "none" and self.val is not None:
+        if self.adversary is not None and self.val is not None:
             scores["val_robust"] = robust_accuracy(self.encoder, self.val, eps, single_step)
         elif single_step:  # Only for its warning.
             robust_accuracy(self.encoder, self.train, eps, single_step)
