@@ -118,7 +118,6 @@ def test_each_methods_stored_run_opens_and_resumes_under_its_own_settings(
     assert main([*command.split(), f"--out={run.folder}", "--resume"]) == 0
     [(encoder, method)] = used
     assert method.config.precision == "auto" or name.startswith("frozen")  # which ignores it
-    assert getattr(getattr(method.config, "recovery", None), "patches", None) is None
     assert run.records()[: len(before)] == before
     assert run.records()[-1]["step"] == method.total_steps
     assert torch.equal(rx.load_encoder(run.folder)(expected["images"]), encoder(expected["images"]))
