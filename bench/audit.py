@@ -10,7 +10,7 @@ import dataclasses
 import time
 from pathlib import Path
 
-from experiments import DINO, RESNET
+from builders import DINO, RESNET
 from measure import machine, publish, table
 
 import rdfml_ext as rx

@@ -11,7 +11,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from experiments import DINO, HARD_REPLAY, OPENING, RESNET
+from builders import DINO, RESNET
+from experiments import HARD_REPLAY, OPENING
 from lab import BENIGN
 from measure import fingerprint, machine, publish, table
 
