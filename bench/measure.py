@@ -54,6 +54,18 @@ def seconds(work: Work, device: torch.device, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def replayed(work: Work, calls: int) -> Work:
+    """So many calls as one CUDA graph, which leaves out the time that the host takes."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        work()
+    with torch.cuda.graph(graph, stream=side):
+        for _ in range(calls):
+            work()
+    return graph.replay
+
+
 def race(
     contenders: Mapping[str, Work], device: torch.device, rounds: int, warm_up: int = 3
 ) -> dict[str, dict[str, float]]:

@@ -23,16 +23,34 @@ _ENDINGS: dict[str, tuple[Tail, Function]] = {
 
 
 @dataclass
-class Case:
-    """`floor(backward)` moves the bytes that the op must move, between buffers that exist."""
+class Traffic:
+    """The bytes that an op must move each way.
 
+    `move(backward)` moves them between buffers that exist.
+    """
+
+    forward: int
+    backward: int
+    move: Callable[[bool], object]
+
+    def floor(self, backward: bool, device: torch.device) -> Callable[[], object]:
+        """On a GPU it is one copy that reads and writes as much, so that it takes one launch."""
+        if device.type != "cuda":
+            return functools.partial(self.move, backward)
+        size = (self.forward + backward * self.backward) // 2
+        source = torch.randint(256, (size,), dtype=torch.uint8, device=device)
+        return functools.partial(torch.empty_like(source).copy_, source)
+
+
+@dataclass
+class Case:
     op: str
     label: str
     inputs: list[Tensor]
     ours: Function
     eager: dict[str, Function]
     to_compile: list[str]
-    floor: Callable[[bool], object]
+    traffic: Traffic
     differentiable: bool = True
 
 
@@ -41,17 +59,18 @@ def _read(x: Tensor) -> Tensor:
     return x.detach().as_strided((x.numel(),), (1,)).view(torch.float32).sum()
 
 
-def _traffic(*inputs: Tensor, rereads: int) -> Callable[[bool], object]:
+def _traffic(*inputs: Tensor, rereads: int) -> Traffic:
     """Read the inputs. Backward, write their gradients, reading the first `rereads` again."""
     gradients = [torch.zeros_like(x) for x in inputs]
 
-    def floor(backward: bool) -> None:
+    def move(backward: bool) -> None:
         for x in inputs:
             _read(x)
         for i, (x, gradient) in enumerate(zip(inputs, gradients, strict=True) if backward else ()):
             _ = gradient.copy_(x.detach()) if i < rereads else gradient.zero_()
 
-    return floor
+    sizes = [x.nbytes for x in inputs]
+    return Traffic(sum(sizes), sum(sizes) + sum(sizes[:rereads]), move)
 
 
 def _bn_case(
@@ -112,20 +131,21 @@ def _block_case(
     )
 
 
-def _block_traffic(x: Tensor, y: Tensor, training: bool) -> Callable[[bool], object]:
+def _block_traffic(x: Tensor, y: Tensor, training: bool) -> Traffic:
     """Each way reads one map and writes the other. Training first reads for its sums."""
     gradient = torch.empty_like(x)
+    there, back = ([x, x], [y, x, y, x]) if training else ([x], [y])
 
-    def floor(backward: bool) -> None:
-        for source in [x, x] if training else [x]:
+    def move(backward: bool) -> None:
+        for source in there:
             _read(source)
         y.zero_()
         if backward:
-            for source in [y, x, y, x] if training else [y]:
+            for source in back:
                 _read(source)
             gradient.zero_()
 
-    return floor
+    return Traffic(sum(t.nbytes for t in (*there, y)), sum(t.nbytes for t in (*back, x)), move)
 
 
 def _proto_case(
@@ -211,10 +231,10 @@ def _proto_form_case(
     )
 
 
-def _step_traffic(inputs: list[Tensor]) -> Callable[[bool], object]:
+def _step_traffic(inputs: list[Tensor]) -> Traffic:
     tensors = *inputs, torch.zeros_like(inputs[0])
     words = [t.as_strided((t.numel(),), (1,)).view(torch.float32) for t in tensors]
-    return lambda _: torch.addcmul(*words[:3], out=words[3])
+    return Traffic(4 * inputs[0].nbytes, 0, lambda _: torch.addcmul(*words[:3], out=words[3]))
 
 
 def _pgd_tensor_case(

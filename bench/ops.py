@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measure import Work, machine, peak_megabytes, publish, race, table
+from measure import Work, machine, peak_megabytes, publish, race, replayed, table
 from op_cases import Case, Function, cases
 
 from rdfml_ext._support.devices import resolve_device
 from rdfml_ext.ops._backend import retain_freed_memory
 
-LARGE_MEGABYTES = 16  # of input: enough that a call's overhead does not count
+# Of input: enough that a call's overhead does not count, and more than an H100's cache holds.
+LARGE_MEGABYTES = {"cpu": 16, "cuda": 50}
+CALLS_IN_A_GRAPH = 4
 
 
 def contenders(case: Case, backward: bool, device: torch.device, compiled: bool) -> dict[str, Work]:
@@ -27,14 +29,26 @@ def contenders(case: Case, backward: bool, device: torch.device, compiled: bool)
 
     torch.compiler.reset()
     functions = {"ours": case.ours, **{f"eager: {name}": f for name, f in case.eager.items()}}
-    for mode in ["default", "reduce-overhead"][: compiled * (2 if device.type == "cuda" else 1)]:
-        for name in case.to_compile:
-            functions[f"compile: {name}, {mode}"] = torch.compile(
-                case.eager[name], mode=mode, dynamic=False
-            )
-    return {name: call(f) for name, f in functions.items()} | {
-        "floor": lambda: case.floor(backward)
-    }
+    for name in case.to_compile if compiled else ():
+        functions[f"compile: {name}"] = torch.compile(case.eager[name], dynamic=False)
+    floor = case.traffic.floor(backward, device)
+    return {name: call(f) for name, f in functions.items()} | {"floor": floor}
+
+
+def timings(field: dict[str, Work], device: torch.device, rounds: int) -> dict[str, Any]:
+    """The times of plain calls and, on a GPU, of the same replayed from CUDA graphs."""
+    found = {"calls": race(field, device, rounds)}
+    if device.type == "cuda":
+        graphs = {name: replayed(work, CALLS_IN_A_GRAPH) for name, work in field.items()}
+        found["graphs"] = {
+            name: {key: time / CALLS_IN_A_GRAPH for key, time in times.items()}
+            for name, times in race(graphs, device, rounds).items()
+        }
+    for name, work in field.items():
+        peak = peak_megabytes(work, device)
+        for times in found.values():
+            times[name]["peak_megabytes"] = peak
+    return found
 
 
 def best(result: dict[str, Any], kind: str) -> dict[str, float] | None:
@@ -48,8 +62,9 @@ def ratios(results: list[dict[str, Any]], kind: str) -> list[float]:
     ]
 
 
-def summary(results: list[dict[str, Any]], op: str) -> dict[str, str]:
-    own, row = [r for r in results if r["op"] == op], {"op": op}
+def summary(results: list[dict[str, Any]], op: str, how: str) -> dict[str, str]:
+    own = [r for r in results if (r["op"], r["timed as"]) == (op, how)]
+    row = {"op": op, "timed as": how}
     usual = {
         "BN loss": "eager: DeepInversion hook",
         "prototypes": "eager: cdist",
@@ -64,10 +79,7 @@ def summary(results: list[dict[str, Any]], op: str) -> dict[str, str]:
             row[f"speed-up on {column} (least)"] = (
                 f"{statistics.geometric_mean(found):.1f} ({min(found):.2f})"
             )
-    over = [
-        1 / ratio for ratio in ratios([r for r in own if r["megabytes"] > LARGE_MEGABYTES], "floor")
-    ]
-    if over:
+    if over := [1 / ratio for ratio in ratios([r for r in own if r["large"]], "floor")]:
         mean = statistics.geometric_mean(over)
         row["time / floor (most)"] = f"{mean:.2f} ({max(over):.2f})"
         row["share of copy bandwidth"] = f"{1 / mean:.0%}"
@@ -75,7 +87,7 @@ def summary(results: list[dict[str, Any]], op: str) -> dict[str, str]:
 
 
 def detail(result: dict[str, Any]) -> dict[str, str]:
-    row = {key: result[key] for key in ("op", "case", "dtype", "pass")}
+    row = {key: result[key] for key in ("op", "case", "dtype", "pass", "timed as")}
     for kind in ("ours", "eager", "compile", "floor"):
         if times := best(result, kind):
             row[f"{kind} ms"] = f"{times['median']:.3g} ± {(times['high'] - times['low']) / 2:.1g}"
@@ -132,30 +144,26 @@ def main() -> None:
                 continue
             for backward in (False, True)[: 1 + case.differentiable]:
                 field = contenders(case, backward, device, not arguments.no_compile)
-                times = race(field, device, arguments.rounds)
-                for name, work in field.items():
-                    times[name]["peak_megabytes"] = peak_megabytes(work, device)
-                passes, size = (
-                    "forward + backward" if backward else "forward",
-                    sum(x.nbytes for x in case.inputs),
-                )
-                results.append(
-                    {
-                        "op": case.op,
-                        "case": case.label,
-                        "dtype": dtype,
-                        "pass": passes,
-                        "megabytes": size / 1e6,
-                        "times": times,
-                    }
-                )
-                print(*detail(results[-1]).values(), sep="  ", flush=True)
+                megabytes = sum(x.nbytes for x in case.inputs) / 1e6
+                facts = {
+                    "op": case.op,
+                    "case": case.label,
+                    "dtype": dtype,
+                    "pass": "forward + backward" if backward else "forward",
+                    "megabytes": megabytes,
+                    "large": megabytes > LARGE_MEGABYTES[device.type],
+                }
+                for how, times in timings(field, device, arguments.rounds).items():
+                    results.append(facts | {"timed as": how, "times": times})
+                    print(*detail(results[-1]).values(), sep="  ", flush=True)
     about = machine(device) | {"retain_memory": arguments.retain_memory}
-    summaries = [summary(results, op) for op in dict.fromkeys(result["op"] for result in results)]
+    groups = dict.fromkeys((result["op"], result["timed as"]) for result in results)
+    summaries = [summary(results, *group) for group in groups]
     publish(
         arguments.out, "ops", about, results, table(list(map(detail, results))), table(summaries)
     )
-    plot(results, f"{about['hardware']}, torch {about['torch']}", arguments.out / "ops.png")
+    calls = [result for result in results if result["timed as"] == "calls"]
+    plot(calls, f"{about['hardware']}, torch {about['torch']}", arguments.out / "ops.png")
 
 
 if __name__ == "__main__":
