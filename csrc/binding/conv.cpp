@@ -19,10 +19,11 @@ void require_wide(const ImageShape& in, const ImageShape& out) {
 }
 
 // `height` and `width` are the result's. `epilogue` maps its shape to a pointer, which may be null.
+// The result is written to `into`, if that is given.
 template <class F>
 Tensor convolve(Call& call, const Tensor& x, const Tensor& weight, const Optional& bias,
                 int64_t stride, int64_t top, int64_t left, int64_t height, int64_t width,
-                bool transposed, int64_t algorithm, const F& epilogue) {
+                bool transposed, int64_t algorithm, const F& epilogue, const Optional& into = {}) {
   const ImageShape in = image_shape(x), kernel = image_shape(weight);
   require(stride > 0 && top >= 0 && left >= 0 && height > 0 && width > 0, "a size is out of range");
   const bool depthwise = algorithm == kDepthwise;
@@ -42,7 +43,7 @@ Tensor convolve(Call& call, const Tensor& x, const Tensor& weight, const Optiona
                         strides[transposed ? 0 : 1],
                         strides[transposed ? 1 : 0]};
   const void* shift = bias ? call.read(*bias, {outputs}, ScalarType::Float) : nullptr;
-  Tensor y = call.empty_image(out, ScalarType::Float);
+  Tensor y = into ? *into : call.empty_image(out, ScalarType::Float);
   const Conv args{in,
                   out,
                   stride,
@@ -83,6 +84,7 @@ Tensor conv(const Tensor& x, const Tensor& weight, Optional bias, int64_t stride
 }
 
 // `conv` and then `norm_act`, outside training and with no pooling. The result is written once.
+template <bool InPlace>
 Tensor conv_norm_act(const Tensor& x, const Tensor& weight, Optional bias, int64_t stride,
                      int64_t top, int64_t left, int64_t height, int64_t width, int64_t algorithm,
                      Optional residual, Optional gain, Optional shift, const Tensor& mean,
@@ -105,10 +107,23 @@ Tensor conv_norm_act(const Tensor& x, const Tensor& weight, Optional bias, int64
     for (int64_t c = 0; c < out.channels; ++c) norm.record(c, norm.norm<float>(c));
     epilogue.table = static_cast<const float*>(norm.table);
     epilogue.residual = residual ? read_floats(call, *residual, out) : nullptr;
+    require(!InPlace || epilogue.residual == residual->data_ptr(), "residual is not channels-last");
     return &epilogue;
   };
   return convolve(call, x, weight, bias, stride, top, left, height, width, false, algorithm,
-                  prepare);
+                  prepare, InPlace ? residual : std::nullopt);
+}
+
+// The same, with the result in the residual's place.
+void conv_norm_act_into(const Tensor& x, const Tensor& weight, Optional bias, int64_t stride,
+                        int64_t top, int64_t left, int64_t height, int64_t width, int64_t algorithm,
+                        Tensor residual, Optional gain, Optional shift, const Tensor& mean,
+                        const Tensor& var, double eps, double slope, double cap, bool smooth) {
+  const ImageShape kernel = image_shape(weight);
+  require(kernel.channels * kernel.height * kernel.width <= kMostProductsInPlace,
+          "the sums are too long to work in place");
+  conv_norm_act<true>(x, weight, bias, stride, top, left, height, width, algorithm, residual, gain,
+                      shift, mean, var, eps, slope, cap, smooth);
 }
 
 Tensor wide_winograd_weight_grad(const Tensor& x, const Tensor& grad_y) {
@@ -127,7 +142,8 @@ Tensor wide_winograd_weight_grad(const Tensor& x, const Tensor& grad_y) {
 
 RDFML_IMPLEMENT(m) {
   m.impl("conv", TORCH_BOX(&conv));
-  m.impl("conv_norm_act", TORCH_BOX(&conv_norm_act));
+  m.impl("conv_norm_act", TORCH_BOX(&conv_norm_act<false>));
+  m.impl("conv_norm_act_into", TORCH_BOX(&conv_norm_act_into));
   m.impl("wide_winograd_weight_grad", TORCH_BOX(&wide_winograd_weight_grad));
 }
 

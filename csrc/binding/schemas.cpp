@@ -40,6 +40,10 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
       "conv_norm_act(Tensor x, Tensor weight, Tensor? bias, int stride, int top, int left, "
       "int height, int width, int algorithm, Tensor? residual, Tensor? gain, Tensor? shift, "
       "Tensor mean, Tensor var, float eps, float slope, float cap, bool smooth) -> Tensor");
+  m.def(
+      "conv_norm_act_into(Tensor x, Tensor weight, Tensor? bias, int stride, int top, int left, "
+      "int height, int width, int algorithm, Tensor(a!) residual, Tensor? gain, Tensor? shift, "
+      "Tensor mean, Tensor var, float eps, float slope, float cap, bool smooth) -> ()");
   m.def("wide_winograd_weight_grad(Tensor x, Tensor grad_y) -> Tensor");
   m.def("thin_conv(Tensor x, Tensor weight) -> Tensor");
   m.def("winograd(Tensor x, Tensor weight, Tensor? bias, int resample) -> Tensor");

@@ -24,6 +24,10 @@ struct Epilogue {
   bool smooth;
 };
 
+// If an output is a sum of at most so many products, it is written once. It may then take the
+// place of the epilogue's residual.
+constexpr int64_t kMostProductsInPlace = 512;
+
 struct Conv {
   ImageShape in, out;
   int64_t stride, top, left;  // The last two are the padding.

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kPackedFloats = 32768;  // An eighth to a quarter of L2.
 constexpr int64_t kChunkPixels = 768;     // Enough that packing their weights costs little.
+static_assert(kMostProductsInPlace * kPanel <= kPackedFloats);
 
 // Along one axis, the taps of an output that fall inside the input.
 struct Span {

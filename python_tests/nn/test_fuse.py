@@ -324,3 +324,30 @@ def test_a_convolution_takes_on_its_batchnorm_only_where_no_gradient_is_needed(l
     assert_near(found, expected := model(x))
     for weight in weights:
         assert_near(*(torch.autograd.grad(y.square().sum(), weight)[0] for y in (found, expected)))
+
+
+class Skipping(Net):
+    def __init__(self, body):
+        super().__init__(body)
+        self.conv = nn.Conv2d(8, 8, 1)
+
+    def forward(self, given):
+        x = given if self.body == "the caller's" else self.bn(given)
+        view = x[:, :2] if self.body == "viewed" else 0
+        between = x if self.body == "convolved" else self.conv(x)
+        y = self.relu(self.bn2(self.conv2(between)) + x)
+        later = 2 * x if self.body == "used again" else x if self.body == "returned" else 0
+        return y, 2 * view, later, given
+
+
+@pytest.mark.parametrize("residual", ["spare", "the caller's", "viewed", "convolved", "used again", "returned"])
+def test_inference_writes_over_a_residual_only_if_nothing_needs_it(residual):
+    model, x = Skipping(residual).eval(), torch.rand(2, 8, 6, 6)
+    with torch.no_grad():
+        x = x.contiguous(memory_format=torch.channels_last)
+        expected = model(x.clone())
+        with torch.profiler.profile() as profile:
+            found = rx.nn.fuse(model)(x)
+    reused = "rdfml::conv_norm_act_into" in {event.name for event in profile.events()}
+    assert reused == (residual == "spare" and instruction_set() != "baseline")
+    torch.testing.assert_close(found, expected)

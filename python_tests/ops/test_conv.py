@@ -196,3 +196,8 @@ def test_an_epilogue_gives_the_bits_of_a_pass_of_its_own(case):
     ):
         found, expected = conv_norm_act(pending, *rest), norm_act(y, *rest)[0]
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    residual = torch.randn(y.shape).contiguous(memory_format=torch.channels_last)
+    expected = norm_act(y, norm, residual, Tail(slope=0.0))[0]
+    found = conv_norm_act(pending, norm, residual, Tail(slope=0.0), reuse=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    assert (found is residual) == (weight[0].numel() <= 512)

@@ -208,6 +208,9 @@ def test_opcheck(layout, device):
             last, torch.rand(5, 4, 3, 3), None, 2, 1, 1, 3, 3, 0,
             None, *torch.rand(4, 5).unbind(), 1e-5, 0.0, 6.0, False,
         )  # fmt: skip
+        residual = laid_out(torch.rand(len(last), 5, 3, 3), "channels-last")
+        layer = calls["conv_norm_act"]
+        calls["conv_norm_act_into"] = *layer[:9], residual, *layer[10:]
         calls["wide_winograd_weight_grad"] = wide, wide
         calls["thin_conv"] = last, torch.rand(3, 4, 3, 3)
         calls["winograd"] = wide, torch.rand(3, 3, 32, 64), None, 1

@@ -3,8 +3,10 @@
 It is for inference on the CPU, and gives the very bits of `convolve` followed by `norm_act`.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from rdfml_ext.ops._native import channels_last_empty, kernels, register_fake
@@ -12,6 +14,7 @@ from rdfml_ext.ops.conv_kernels import DEPTHWISE, DIRECT, Geometry, Kernel, Shap
 from rdfml_ext.ops.reference import BatchNorm, Tail
 
 _ALGORITHMS: dict[Kernel, int] = {kernel: kernel.algorithm for kernel in (DIRECT, DEPTHWISE)}
+_MOST_PRODUCTS_IN_PLACE = 512  # as in csrc/common/conv.h
 
 
 class PendingConv(NamedTuple):
@@ -34,14 +37,28 @@ class PendingConv(NamedTuple):
 
 
 def conv_norm_act(
-    conv: PendingConv, norm: BatchNorm, residual: Tensor | None, tail: Tail
+    conv: PendingConv, norm: BatchNorm, residual: Tensor | None, tail: Tail, reuse: bool = False
 ) -> Tensor:
-    """`norm` uses its running statistics. The result has no gradient."""
+    """`norm` uses its running statistics. The result has no gradient.
+
+    With `reuse` it may be written over the residual, which must then share no memory with `conv.x`.
+    That spares a large map the faults of new pages.
+    """
     kernel, x, weight, bias, geometry = conv
-    return kernels.conv_norm_act.default(
+    arguments = (
         x, weight, bias, geometry.stride[0], *geometry.padding, *conv.shape[2:],
         _ALGORITHMS[kernel], residual, *norm[:4], norm.eps, tail.slope, tail.cap, tail.smooth,
     )  # fmt: skip
+    fits = reuse and math.prod(weight.shape[1:]) <= _MOST_PRODUCTS_IN_PLACE
+    if fits and residual is not None and residual.is_contiguous(memory_format=torch.channels_last):
+        kernels.conv_norm_act_into.default(*arguments)
+        return residual
+    return kernels.conv_norm_act.default(*arguments)
+
+
+@register_fake("conv_norm_act_into")
+def _no_shape(*as_for_conv_norm_act: Any) -> None:
+    return None
 
 
 @register_fake("conv_norm_act")

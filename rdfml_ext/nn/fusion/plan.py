@@ -114,11 +114,6 @@ class Plan:
         self.gains = any(call.role in _KERNELS for call in graph.calls)
         analysis = _Analysis(graph, with_gradients)
         grouped = list(_steps(graph.calls, analysis))
-        for index, ((step, calls), (following, _)) in enumerate(itertools.pairwise(grouped)):
-            if isinstance(step, Convolve) and isinstance(following, Normalise):
-                result = step.call.result
-                if following.chain.calls[0].args[0] is result and analysis.is_internal(result):
-                    grouped[index] = step._replace(then=following), calls
         last_use = {
             value: index
             for index, (_, calls) in enumerate(grouped)
@@ -126,6 +121,15 @@ class Plan:
             for value in (*call.operands, call.result)
             if value not in analysis.outputs and value not in graph.inputs
         }
+        # With gradients, autograd may hold a value after its last use.
+        spare = {} if with_gradients else {v: i for v, i in last_use.items() if v in analysis.owned}
+        for index, ((step, calls), (following, _)) in enumerate(itertools.pairwise(grouped)):
+            if isinstance(step, Convolve) and isinstance(following, Normalise):
+                result, residual = step.call.result, following.chain.residual
+                if following.chain.calls[0].args[0] is result and analysis.is_internal(result):
+                    ends = residual is not None and spare.get(residual) == index + 1
+                    reuse = ends and residual not in step.call.operands
+                    grouped[index] = step._replace(then=following, reuse=reuse), calls
         self._stages = [
             _Stage(step, calls[-1].result if calls[-1].result in analysis.exposed else None, [])
             for step, calls in grouped

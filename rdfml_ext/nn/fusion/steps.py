@@ -101,12 +101,14 @@ class Convolve(NamedTuple):
     Attributes:
         watched: Whether other code may see the gradient of its input.
         then: The next step, if nothing else uses the result. The kernel may do its work too.
+        reuse: Whether it may then write over that step's residual.
     """
 
     call: Call
     parts: Convolution
     watched: bool
     then: "Normalise | None" = None
+    reuse: bool = False
 
     def run(self, frame: Frame) -> None:
         x = frame.held(self.parts.x)
@@ -129,7 +131,7 @@ class Convolve(NamedTuple):
         x = _entering(x, layout, self.watched)
         if self.then is not None and kernel is not None and not needs_grad(x, weight, bias):
             pending = PendingConv(kernel, x, weight, bias, geometry)
-            if self.then.run_as_epilogue(frame, pending, layout):
+            if self.then.run_as_epilogue(frame, pending, layout, self.reuse):
                 return
         if weight.requires_grad and torch.is_grad_enabled():
             weight = with_gradient_in(layout, weight)
@@ -202,7 +204,7 @@ class Normalise(NamedTuple):
             listener(moments)
         self._keep(frame, y, layout, norm)
 
-    def run_as_epilogue(self, frame: Frame, conv: PendingConv, layout: torch.memory_format) -> bool:
+    def run_as_epilogue(self, frame: Frame, conv: PendingConv, layout: torch.memory_format, reuse: bool) -> bool:
         """Whether it did, on a convolution whose plain result would have `layout`."""
         _, _, residual_value, tail = self.chain
         if self.measures or not conv.takes_epilogue(tail):
@@ -215,7 +217,7 @@ class Normalise(NamedTuple):
             return False
         if needs_grad(residual, norm.weight, norm.bias):
             return False
-        self._keep(frame, conv_norm_act(conv, norm, residual, tail), layout, norm)
+        self._keep(frame, conv_norm_act(conv, norm, residual, tail, reuse), layout, norm)
         return True
 
     def _keep(self, frame: Frame, y: Tensor, layout: torch.memory_format, norm: BatchNorm) -> None:
