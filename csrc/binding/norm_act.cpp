@@ -56,11 +56,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> norm_act(
 }
 
 // The gradients of x, of the residual, and of the weight and bias as two rows.
+// With `into`, the gradient of x is written there and not returned. Without pooling, that may be
+// grad_y itself.
 std::tuple<Tensor, Tensor, Tensor> norm_act_backward(
     const Tensor& grad_y, Optional codes, const Tensor& table, Optional x, Optional stats,
     Optional grad_stats, int64_t height, int64_t width, bool training, double slope, double cap,
     int64_t window, int64_t padding, bool smooth, bool average, bool for_x, bool for_residual,
-    bool for_affine) {
+    bool for_affine, Optional into) {
   Call call(grad_y);
   const ImageShape out = image_shape(grad_y), in{out.batch, height, width, out.channels};
   const NormActLayer layer =
@@ -73,7 +75,9 @@ std::tuple<Tensor, Tensor, Tensor> norm_act_backward(
   const auto moments = [&](const Optional& tensor) {
     return tensor ? call.read_stats(*tensor, in.channels) : nullptr;
   };
-  Tensor grad_x = call.empty_image(for_x ? in : ImageShape{}, type);
+  require(!into || call.read_image(*into, in, type) == into->data_ptr(),
+          "into is not channels-last");
+  Tensor grad_x = call.empty_image(for_x && !into ? in : ImageShape{}, type);
   Tensor grad_residual = call.empty_image(for_residual ? in : ImageShape{}, type);
   Tensor grad_affine = call.empty({2, training || for_affine ? in.channels : 0}, acc);
   const void* bytes = codes ? call.read_image(*codes, layer.out, ScalarType::Byte) : nullptr;
@@ -81,7 +85,7 @@ std::tuple<Tensor, Tensor, Tensor> norm_act_backward(
                          x ? call.read_image(*x, in, type) : nullptr,
                          call.read(table, {kNormFields, in.channels}, acc),
                          static_cast<const uint8_t*>(bytes), moments(stats), moments(grad_stats),
-                         training, data_or_null(grad_x), data_or_null(grad_residual),
+                         training, data_or_null(into.value_or(grad_x)), data_or_null(grad_residual),
                          data_or_null(grad_affine)},
          call);
   return {grad_x, grad_residual, grad_affine};

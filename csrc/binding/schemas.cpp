@@ -16,7 +16,7 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
       "norm_act_backward(Tensor grad_y, Tensor? codes, Tensor table, Tensor? x, Tensor? stats, "
       "Tensor? grad_stats, int height, int width, bool training, float slope, float cap, "
       "int window, int padding, bool smooth, bool average, bool for_x, bool for_residual, "
-      "bool for_affine) -> (Tensor, Tensor, Tensor)");
+      "bool for_affine, Tensor(a!)? into=None) -> (Tensor, Tensor, Tensor)");
   m.def(
       "proto(Tensor support, Tensor labels, Tensor query, int n_way, int metric, "
       "bool check_labels, Tensor? mask=None) -> (Tensor, Tensor, Tensor)");

@@ -340,7 +340,9 @@ class Skipping(Net):
         return y, 2 * view, later, given
 
 
-@pytest.mark.parametrize("residual", ["spare", "the caller's", "viewed", "convolved", "used again", "returned"])
+@pytest.mark.parametrize(
+    "residual", ["spare", "the caller's", "viewed", "convolved", "used again", "returned"]
+)
 def test_inference_writes_over_a_residual_only_if_nothing_needs_it(residual):
     model, x = Skipping(residual).eval(), torch.rand(2, 8, 6, 6)
     with torch.no_grad():
@@ -351,3 +353,27 @@ def test_inference_writes_over_a_residual_only_if_nothing_needs_it(residual):
     reused = "rdfml::conv_norm_act_into" in {event.name for event in profile.events()}
     assert reused == (residual == "spare" and instruction_set() != "baseline")
     torch.testing.assert_close(found, expected)
+
+
+class Branching(Net):
+    def forward(self, x):
+        y = F.silu(self.bn(x))
+        if self.body == "added":  # The addition hands one gradient to both of its sides.
+            return y + F.silu(self.bn2(x))
+        return y if self.body == "returned" else self.conv2(y)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("result", ["convolved", "added", "returned"])
+def test_a_gradient_is_written_over_only_if_nothing_else_holds_it(result, training):
+    model = Branching(result).train(training)
+    x, incoming = (torch.randn(2, 6, 6, 8).permute(0, 3, 1, 2) for _ in range(2))
+    kept, inputs = incoming.clone(), (x.requires_grad_(), model.bn.weight)
+    expected, y = torch.autograd.grad(model(x), inputs, incoming), rx.nn.fuse(model)(x)
+    for _ in range(2):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            found = torch.autograd.grad(y, inputs, incoming, retain_graph=True)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert torch.equal(incoming, kept)
+    calls = (event for event in profile.events() if event.name == "rdfml::norm_act_backward")
+    assert {bool(call.input_shapes[-1]) for call in calls} == {result == "convolved"}

@@ -33,6 +33,7 @@ def norm_act(
     residual: Tensor | None = None,
     tail: Tail = _PLAIN,
     with_stats: bool = False,
+    reuse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`tail(batch_norm(x) + residual)`, and the moments of `x`.
 
@@ -43,6 +44,8 @@ def norm_act(
     Args:
         x, residual: (N, C, H, W), not empty; copied unless channels-last.
         norm: Its tensors are float32, or float64 for float64 `x`.
+        reuse: Whether the result's gradient will be a tensor that nothing else holds, so that the
+            gradient of `x` may be written over it.
 
     Returns:
         The result, and the (2, C) float64 mean and biased variance. Those are (2, 0) unless
@@ -52,7 +55,7 @@ def norm_act(
         return reference.norm_act(x, norm, residual, tail, with_stats)
     if needs_grad(x, residual, norm.weight, norm.bias):
         x = x.contiguous(memory_format=torch.channels_last)
-        return _NormAct.apply(x, residual, norm.weight, norm.bias, norm, tail, with_stats)
+        return _NormAct.apply(x, residual, norm.weight, norm.bias, norm, tail, with_stats, reuse)
     y, _, _, stats = kernels.norm_act.default(x, residual, *norm, *tail, False, with_stats)
     return y, stats
 
@@ -68,6 +71,7 @@ class _NormAct(torch.autograd.Function):
         norm: BatchNorm,
         tail: Tail,
         with_stats: bool,
+        reuse: bool,
     ) -> tuple[Tensor, Tensor]:
         with_stats = with_stats or norm.training
         keep_x = with_stats or tail.needs_input or any(ctx.needs_input_grad[2:4])
@@ -88,6 +92,7 @@ class _NormAct(torch.autograd.Function):
         ctx.training = norm.training
         ctx.eps = norm.eps
         ctx.tail = tail
+        ctx.reuse = reuse and residual is None and tail.window == 1
         ctx.set_materialize_grads(False)
         return y, stats
 
@@ -99,7 +104,7 @@ class _NormAct(torch.autograd.Function):
             grad_stats = None
         incoming = [grad for grad in (grad_y, grad_stats) if grad is not None]
         if not incoming:
-            return (None,) * 7
+            return (None,) * 8
         if grad_y is None:
             grad_y = saved.x.new_zeros(ctx.tail.shape(ctx.shape))
         wanted = wanted_gradients(ctx)[:4]
@@ -107,7 +112,7 @@ class _NormAct(torch.autograd.Function):
         plain = torch.is_grad_enabled() or any(map(needs_plain_backward, incoming))
         backward = _backward_in_torch if plain else _backward_in_kernel
         grads = backward(ctx, saved, grad_y, grad_stats, wanted)
-        return *[grad if wanted[i] else None for i, grad in enumerate(grads)], None, None, None
+        return *[grad if wanted[i] else None for i, grad in enumerate(grads)], *[None] * 4
 
 
 class _Saved(NamedTuple):
@@ -126,14 +131,15 @@ def _backward_in_kernel(
 ) -> tuple[Tensor | None, ...]:
     for_residual = wanted[1] and ctx.tail != _PLAIN  # Otherwise its gradient is `grad_y` itself.
     for_affine = wanted[2] or wanted[3]
+    reuse = ctx.reuse and wanted[0] and grad_y.is_contiguous(memory_format=torch.channels_last)
     grad_x, grad_residual, grad_affine = kernels.norm_act_backward.default(
         grad_y, saved.codes, saved.table, saved.x, saved.stats, grad_stats, *ctx.shape[2:],
-        ctx.training, *ctx.tail, wanted[0], for_residual, for_affine,
+        ctx.training, *ctx.tail, wanted[0], for_residual, for_affine, grad_y if reuse else None,
     )  # fmt: skip
     # On the CPU copies cost nothing, and the two gradients then share no memory.
     rows = (row.clone() if row.is_cpu else row for row in grad_affine.unbind())
     affine = rows if for_affine else (None, None)
-    return grad_x, grad_residual if for_residual else grad_y, *affine
+    return grad_y if reuse else grad_x, grad_residual if for_residual else grad_y, *affine
 
 
 def _backward_in_torch(
@@ -257,10 +263,11 @@ def _backward_shapes(
     for_x: bool,
     for_residual: bool,
     for_affine: bool,
+    into: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     shape = *grad_y.shape[:2], height, width
     return (
-        channels_last_empty(grad_y, *(shape if for_x else [0] * 4)),
+        channels_last_empty(grad_y, *(shape if for_x and into is None else [0] * 4)),
         channels_last_empty(grad_y, *(shape if for_residual else [0] * 4)),
         grad_y.new_empty((2, shape[1] if training or for_affine else 0), dtype=acc_dtype(grad_y)),
     )

@@ -86,6 +86,13 @@ class _Analysis:
     def is_internal(self, value: Value) -> bool:
         return len(self.users[value]) == 1 and value not in self.outputs
 
+    def feeds_convolution(self, value: Value) -> bool:
+        """Whether its one use is as a convolution's images."""
+        if not self.is_internal(value):
+            return False
+        [user] = self.users[value]
+        return user.role is Role.CONVOLUTION and user.args[:1] == (value,)
+
     def may_add(self, call: Call, residual: Value) -> bool:
         """The kernel writes a new tensor, so nobody may be able to miss a write to the residual."""
         overwritten = call.in_place and call.args[0] is residual
@@ -181,7 +188,8 @@ def _steps(calls: list[Call], analysis: _Analysis) -> Iterator[tuple[Step, Seque
             rest = [_single_step(own, analysis) for own in chain.calls[1:]]
             step = Normalise(chain, measures, watched, [step, *rest])
         done.update(chain.calls)
-        yield step, [*measures, *chain.calls]
+        feeds = analysis.feeds_convolution(chain.calls[-1].result)
+        yield step._replace(feeds_convolution=feeds), [*measures, *chain.calls]
 
 
 def _single_step(call: Call, analysis: _Analysis) -> Step:

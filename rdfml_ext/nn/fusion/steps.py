@@ -177,12 +177,15 @@ class Normalise(NamedTuple):
         measures: The calls of `BNStatLoss`'s hooks on its input, whose moments the kernel takes.
         watched: Whether other code may see the gradient of its input.
         otherwise: The same calls in smaller steps, for tensors that the kernel does not take.
+        feeds_convolution: Whether only a convolution uses its result. The gradient of that is then
+            a new tensor, which nothing else holds.
     """
 
     chain: Chain
     measures: Sequence[Call]
     watched: bool
     otherwise: Sequence[Step]
+    feeds_convolution: bool = False
 
     def run(self, frame: Frame) -> None:
         calls, _, residual_value, tail = self.chain
@@ -199,12 +202,14 @@ class Normalise(NamedTuple):
         listeners = [hook.expect(layer, x) for hook, layer in hooks]
         residual = None if residual_value is None else frame.held(residual_value)
         x = _entering(x, layout, self.watched)
-        y, moments = norm_act(x, norm, residual, tail, with_stats=bool(listeners))
+        y, moments = norm_act(x, norm, residual, tail, bool(listeners), self.feeds_convolution)
         for listener in listeners:
             listener(moments)
         self._keep(frame, y, layout, norm)
 
-    def run_as_epilogue(self, frame: Frame, conv: PendingConv, layout: torch.memory_format, reuse: bool) -> bool:
+    def run_as_epilogue(
+        self, frame: Frame, conv: PendingConv, layout: torch.memory_format, reuse: bool
+    ) -> bool:
         """Whether it did, on a convolution whose plain result would have `layout`."""
         _, _, residual_value, tail = self.chain
         if self.measures or not conv.takes_epilogue(tail):
