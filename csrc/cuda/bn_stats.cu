@@ -52,12 +52,12 @@ template <class T, int N>
 RDFML_KERNEL column_sums_kernel(const T* x, ChannelShape shape, Columns<N> columns,
                                 Partials partials) {
   Pack<Acc<T>, N> sums{}, squares{};
+  const auto pivots = pivots_from(x, shape, columns);
   if (columns.active()) {
-    const int64_t channel = columns.channel(), step = columns.row_step();
-    const auto pivots = pivots_from<T, N>(x, shape, channel);
+    const int64_t channel = columns.channel(), step = columns.step;
 #pragma unroll 4
     for (int64_t row = columns.first_row(); row < shape.outer; row += step) {
-      const auto values = load<N>(x + row * shape.channels + channel);
+      const auto values = load<N>(x + row * columns.channels + channel);
       for (int i = 0; i < N; ++i) add_deviation(values[i], pivots[i], sums[i], squares[i]);
     }
   }
@@ -100,21 +100,26 @@ RDFML_KERNEL plane_backward_kernel(MomentsBackward a, Planes<N> planes) {
 
 template <class T, int N>
 RDFML_KERNEL column_backward_kernel(MomentsBackward a, Columns<N> columns) {
+  const auto lines =
+      columns.by_channel([&](int64_t at) { return line_of<Acc<T>>(a, at / a.shape.inner); });
   if (!columns.active()) return;
-  const int64_t channel = columns.channel(), step = columns.row_step();
-  MomentLine<Acc<T>> lines[N];
-#pragma unroll
-  for (int i = 0; i < N; ++i) lines[i] = line_of<Acc<T>>(a, channel + i);
+  const int64_t channel = columns.channel(), step = columns.step;
   for (int64_t row = columns.first_row(); row < a.shape.outer; row += step) {
-    const int64_t at = row * a.shape.channels + channel;
+    const int64_t at = row * columns.channels + channel;
     auto values = load<N>(static_cast<const T*>(a.x) + at);
     for (int i = 0; i < N; ++i) values[i] = lines[i](values[i]);
     store<N>(static_cast<T*>(a.grad_x) + at, values);
   }
 }
 
+// Small planes such as 7x7 cannot be read in packs, but whole samples can. With enough of those,
+// each element of a sample is a column, as each channel of channels-last data is.
+bool by_columns(const ChannelShape& shape) {
+  return shape.inner == 1 || (shape.inner % 8 != 0 && shape.inner < 1024 && shape.outer >= 32);
+}
+
 int64_t run_length(const ChannelShape& shape) {
-  return shape.inner == 1 ? shape.channels : shape.inner;
+  return by_columns(shape) ? shape.channels * shape.inner : shape.inner;
 }
 
 }  // namespace
@@ -125,11 +130,11 @@ void launch(const Moments& a, Context& context) {
     using T = decltype(type);
     constexpr int N = decltype(width)::value;
     const T* x = static_cast<const T*>(a.x);
-    const Columns<N> columns(a.shape.outer, a.shape.channels);
+    const Columns<N> columns(a.shape.outer, a.shape.channels * a.shape.inner);
     const Planes<N> planes(a.shape);
     const Partials partials(context, a.shape.channels,
-                            a.shape.inner == 1 ? columns.parts : planes.parts);
-    if (a.shape.inner == 1) {
+                            by_columns(a.shape) ? a.shape.inner * columns.parts : planes.parts);
+    if (by_columns(a.shape)) {
       start(column_sums_kernel<T, N>, columns.blocks(), context, x, a.shape, columns, partials);
     } else {
       start(plane_sums_kernel<T, N>, planes.blocks(), context, x, planes, partials);
@@ -148,8 +153,8 @@ void launch(const MomentsBackward& a, Context& context) {
   dispatch_packed(a.dtype, {run_length(a.shape)}, {a.x, a.grad_x}, [&](auto type, auto width) {
     using T = decltype(type);
     constexpr int N = decltype(width)::value;
-    if (a.shape.inner == 1) {
-      const Columns<N> columns(a.shape.outer, a.shape.channels);
+    if (by_columns(a.shape)) {
+      const Columns<N> columns(a.shape.outer, a.shape.channels * a.shape.inner);
       start(column_backward_kernel<T, N>, columns.blocks(), context, a, columns);
     } else {
       const Planes<N> planes(a.shape);

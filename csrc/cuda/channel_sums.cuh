@@ -27,12 +27,14 @@ struct Partials {
 template <int N>
 struct Columns {
   int64_t channels, tiles, parts;
+  int64_t step;    // from one of a thread's rows to its next
   int across = 1;  // threads along a row
 
   Columns(int64_t rows, int64_t channels) : channels(channels) {
     while (across < kWarp && across * N < channels) across *= 2;
     tiles = ceil_div(channels, across * N);
     parts = parts_for(rows * across, tiles);
+    step = parts * kThreads / across;
   }
   int64_t blocks() const { return tiles * parts; }
 
@@ -42,7 +44,22 @@ struct Columns {
   }
   __device__ bool active() const { return channel() < channels; }
   __device__ int64_t first_row() const { return (part() * kThreads + threadIdx.x) / across; }
-  __device__ int64_t row_step() const { return parts * kThreads / across; }
+
+  // What f gives for each of this thread's channels. The block calls f once a channel, and shares
+  // the results, so every thread must come here.
+  template <class F>
+  __device__ __forceinline__ auto by_channel(const F& f) const {
+    using Result = decltype(f(int64_t{}));
+    __shared__ Result staged[N][kWarp];
+    const int own = threadIdx.x;
+    const int64_t first = blockIdx.x % tiles * across * N;
+    if (own < across * N && first + own < channels) staged[own % N][own / N] = f(first + own);
+    __syncthreads();
+    Pack<Result, N> results{};
+    if (!active()) return results;
+    for (int i = 0; i < N; ++i) results[i] = staged[i][own % across];
+    return results;
+  }
 };
 
 namespace {
@@ -62,18 +79,17 @@ __device__ __forceinline__ void write_partials(const Columns<N>& columns, const 
     double total = 0;
     for (int t = threadIdx.x % columns.across; t < kThreads; t += columns.across)
       total += staged[value][t];
+    const int64_t column = columns.channel() + value % N;
     if (columns.active())
-      partials.of(value / N, columns.channel() + value % N)[columns.part()] = total;
+      partials.of(value / N, 0)[column * columns.parts + columns.part()] = total;
   }
 }
 
+// Each of a plane's elements is a column of its own.
 template <class T, int N>
 __device__ __forceinline__ Pack<Acc<T>, N> pivots_from(const T* x, const ChannelShape& shape,
-                                                       int64_t channel) {
-  Pack<Acc<T>, N> pivots;
-#pragma unroll
-  for (int i = 0; i < N; ++i) pivots[i] = channel_pivot(x, shape, channel + i);
-  return pivots;
+                                                       const Columns<N>& columns) {
+  return columns.by_channel([&](int64_t at) { return channel_pivot(x, shape, at / shape.inner); });
 }
 
 template <class A>

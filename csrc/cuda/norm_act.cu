@@ -37,22 +37,19 @@ norm_act_kernel(NormAct a, Columns<N> columns, Partials partials) {
   using A = Acc<T>;
   using Values = Pack<A, N>;
   const T *x = static_cast<const T*>(a.x), *residual = static_cast<const T*>(a.residual);
-  Values sums{}, squares{};
+  const int64_t channel = columns.channel(), step = columns.step;
+  const auto norms = columns.by_channel([&](int64_t own) {
+    const Norm<A> norm = a.norm<A>(own);
+    if (columns.part() == 0) a.record(own, norm);
+    return norm;
+  });
+  Values sums{}, squares{}, pivots{};
+  if (a.stats && W == Window::kNone) pivots = pivots_from(x, a.in.by_channel(), columns);
+  const auto measure = [&](const Values& values) {
+    for (int i = 0; i < N; ++i) add_deviation(values[i], pivots[i], sums[i], squares[i]);
+  };
   if (columns.active()) {
-    const int64_t channel = columns.channel(), step = columns.row_step();
     const Activation<A> act = a.activation<A>();
-    Norm<A> norms[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      norms[i] = a.norm<A>(channel + i);
-      if (columns.first_row() == 0) a.record(channel + i, norms[i]);
-    }
-    Values pivots{};
-    const auto find_pivots = [&] { pivots = pivots_from<T, N>(x, a.in.by_channel(), channel); };
-    if (a.stats && W == Window::kNone) find_pivots();
-    const auto measure = [&](const Values& values) {
-      for (int i = 0; i < N; ++i) add_deviation(values[i], pivots[i], sums[i], squares[i]);
-    };
     const auto input = [&](Values values, int64_t at) {
       for (int i = 0; i < N; ++i) values[i] = norms[i](values[i]);
       if (!residual) return values;
@@ -111,15 +108,17 @@ norm_act_kernel(NormAct a, Columns<N> columns, Partials partials) {
       }
       store<N>(static_cast<T*>(a.y) + to, best);
     }
-    if (a.stats && W != Window::kNone) {  // Windows may overlap, and may leave pixels out.
-      find_pivots();
-#pragma unroll 1
-      for (int64_t pixel = columns.first_row(); pixel < a.in.pixels(); pixel += step) {
-        measure(load<N>(x + pixel * a.in.channels + channel));
-      }
+  }
+  if (!a.stats) return;
+  if (W != Window::kNone) {  // Windows may overlap, and may leave pixels out.
+    pivots = pivots_from(x, a.in.by_channel(), columns);
+    const int64_t end = columns.active() ? a.in.pixels() : 0;
+#pragma unroll 2
+    for (int64_t pixel = columns.first_row(); pixel < end; pixel += step) {
+      measure(load<N>(x + pixel * a.in.channels + channel));
     }
   }
-  if (a.stats) write_partials(columns, sums, squares, partials);
+  write_partials(columns, sums, squares, partials);
 }
 
 // The gradient that reaches the sum of BatchNorm's output and the residual.
@@ -196,10 +195,11 @@ affine_sums_kernel(NormActBackward a, Columns<N> columns, Partials partials) {
   Pack<Acc<T>, N> by_scale{}, by_bias{};
   if (columns.active()) {
     const Incoming<T, N, W> incoming{columns.channel()};
-    const int64_t step = columns.row_step();
+    const int64_t step = columns.step;
 #pragma unroll 1
     for (int64_t pixel = columns.first_row(); pixel < a.in.pixels(); pixel += step) {
-      const auto x = load<N>(static_cast<const T*>(a.x) + pixel * a.in.channels + incoming.channel);
+      const int64_t at = pixel * a.in.channels + incoming.channel;
+      const auto x = load<N>(static_cast<const T*>(a.x) + at);
       const auto grad = incoming.at(a, pixel, x), deviation = incoming.centred(a, x);
       for (int i = 0; i < N; ++i) {
         by_scale[i] += grad[i] * deviation[i];
@@ -221,15 +221,15 @@ template <class T, int N, Window W>
 RDFML_SHARING_KERNEL(kResident<T>)
 norm_act_backward_kernel(NormActBackward a, Columns<N> columns, const double* grad_stats) {
   using A = Acc<T>;
+  Pack<MomentLine<A>, N> lines{};
+  if (grad_stats) {
+    lines = columns.by_channel([&](int64_t own) {
+      return moment_line<A>(a.stats, grad_stats, 1, a.in.by_channel(), own);
+    });
+  }
   if (!columns.active()) return;
   const Incoming<T, N, W> incoming{columns.channel()};
-  const int64_t channel = incoming.channel, step = columns.row_step();
-  MomentLine<A> lines[N] = {};
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (grad_stats)
-      lines[i] = moment_line<A>(a.stats, grad_stats, 1, a.in.by_channel(), channel + i);
-  }
+  const int64_t channel = incoming.channel, step = columns.step;
 #pragma unroll 1
   for (int64_t pixel = columns.first_row(); pixel < a.in.pixels(); pixel += step) {
     const int64_t at = pixel * a.in.channels + channel;

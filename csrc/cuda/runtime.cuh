@@ -58,8 +58,9 @@ inline int64_t parts_for(int64_t loads, int64_t others = 1) {
   return greater(1, lesser(ceil_div(loads, kThreads * kLeastLoads), kMostBlocks / others));
 }
 
+// The largest power of two, up to 16, that divides `bytes`.
 RDFML_INLINE constexpr int pack_alignment(int bytes) {
-  return bytes < 16 ? bytes : 16;
+  return bytes % 16 == 0 ? 16 : bytes & -bytes;
 }
 
 template <class T, int N>

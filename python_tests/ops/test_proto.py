@@ -63,6 +63,12 @@ def test_parity(shape, metric, dtype, device):
 
 
 @pytest.mark.parity
+def test_thousands_of_queries(device):
+    """On a GPU, their warps then share blocks."""
+    check(*task(21, 11, 100, 12, 3, device), 3, "cosine")
+
+
+@pytest.mark.parity
 @every_layout
 @every_metric
 def test_layouts(metric, layout, device):
