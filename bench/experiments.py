@@ -178,9 +178,6 @@ SUITES: dict[str, dict[str, Experiment]] = {
             published(rx.PoolDistillation, RESNET, images=True, preset=(True,)), **_ROBUST
         ),
         "RESISTANCE on recovered images": Experiment(on_recovered, attacked={5: 40}),
-        "RESISTANCE, FC100": Experiment(
-            resistance(SHORT | {"steps": 1500}), split="fc100", attacked={5: 40}
-        ),
         "natural training": Experiment(resistance({"attack": "none"}), **_ATTACKED_ONCE),
     },
     "compute": {
