@@ -42,6 +42,8 @@ RDFML_INLINE V silu_gradient(V grad, V z, V sigmoid) {
 
 struct Interval {
   int64_t begin, end;
+
+  RDFML_INLINE int64_t size() const { return end - begin; }
 };
 
 // Square windows, two pixels apart. A size of one stands for no pooling.

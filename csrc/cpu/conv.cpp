@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kPackedFloats = 32768;  // An eighth to a quarter of L2.
 constexpr int64_t kChunkPixels = 768;     // Enough that packing their weights costs little.
+
 static_assert(kMostProductsInPlace * kPanel <= kPackedFloats);
 
 // Along one axis, the taps of an output that fall inside the input.
@@ -121,6 +122,7 @@ __attribute__((noinline)) void multiply(const Geometry& g, const std::vector<Pix
   const int64_t input = block.inputs.begin, depth = block.inputs.end - input;
   const bool finishes = g.epilogue && block.inputs.end == g.in.channels;
   for (const Pixels& pixels : groups) {
+    if (input > 0 && !finishes && pixels.down->count * pixels.across->count == 0) continue;
     const float* panel = block.packed;
     for (int64_t o = block.outputs.begin; o < block.outputs.end;
          o += kPanel, panel += block.pitch) {
@@ -166,6 +168,34 @@ void pack_and_multiply(const Geometry& g, const std::vector<Pixels>& groups, Int
   with_tile(rest, [&](auto tile) { multiply<decltype(tile), false>(g, groups, last); });
 }
 
+// Some channels of a depthwise convolution. Each tap, and then the bias, is a row of `weights`.
+template <int Vectors, bool Whole>
+__attribute__((noinline)) void filter_channels(const Geometry& g, const std::vector<Pixels>& groups,
+                                               const float* weights, int64_t pitch,
+                                               const Interval channels) {
+  const float* bias = weights + g.filters.taps() * pitch;
+  for (const Pixels& pixels : groups) {
+    for (int64_t first = channels.begin; first < channels.end; first += Vectors * kWidth) {
+      const int64_t n = Whole ? kWidth : channels.end - first;
+      Tile<Vectors> tile;
+      tile.each([&](V& sum, int, int c)
+                    RDFML_INLINE_LAMBDA { sum = load(bias + first + c, kWidth); });
+      g.each_tap(*pixels.down, *pixels.across, [&](int64_t tap, int64_t at) RDFML_INLINE_LAMBDA {
+        tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
+          sum += load(pixels.x[row] + at + first + c, n) *
+                 load(weights + tap * pitch + first + c, kWidth);
+        });
+      });
+      if (g.epilogue) {
+        tile.each([&](V& sum, int row, int c)
+                      RDFML_INLINE_LAMBDA { sum = finished(g, sum, pixels.y[row], first + c, n); });
+      }
+      tile.each([&](V& sum, int row, int c)
+                    RDFML_INLINE_LAMBDA { store(pixels.y[row] + first + c, sum, n); });
+    }
+  }
+}
+
 }  // namespace
 
 template <>
@@ -173,7 +203,9 @@ void run(const DirectConv& a, Context&) {
   const Geometry g(a);
   const int64_t taps = a.filters.taps(), panels = ceil_div(a.out.channels, kPanel);
   const int64_t most = greater(16, kPackedFloats / (taps * kPanel));
-  const int64_t step = ceil_div(ceil_div(a.in.channels, ceil_div(a.in.channels, most)), 16) * 16;
+  // Transposed, a block's outputs are adjacent in the weight, so a wider one is read faster.
+  const int64_t blocks = ceil_div(a.in.channels, a.transposed ? lesser(most, 512) : most);
+  const int64_t step = ceil_div(ceil_div(a.in.channels, blocks), 16) * 16;
   // With few inputs, several panels are packed at once. A pixel is then written in one sweep.
   const int64_t sweep = kPanel * greater(1, most / step);
   const int64_t least = lesser(g.lines(), ceil_div(a.out.pixels(), kChunkPixels));
@@ -206,35 +238,14 @@ void run(const DepthwiseConv& a, Context& context) {
     }
     weights[taps * pitch + c] = a.bias && c < channels ? a.bias[c] : 0;
   }
-  parallel_for(g.lines(), a.out.width * channels, [&](int64_t line) {
-    const Span down = g.rows.spans[line % a.out.height];
-    const float* row = a.x + a.in.pixel(line / a.out.height, down.first_input, 0);
-    for (int64_t column = 0; column < a.out.width; ++column) {
-      const Span across = g.columns.spans[column];
-      const float* x = row + across.first_input * channels;
-      float* y = a.y + a.out.pixel(0, line, column);
-      // Several vectors at once hide the latency of their sums.
-      const auto vectors = [&]<int Count>(int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
-        V sums[Count];
-        for (int v = 0; v < Count; ++v)
-          sums[v] = load(weights + taps * pitch + c + v * kWidth, kWidth);
-        g.each_tap(down, across, [&](int64_t tap, int64_t offset) RDFML_INLINE_LAMBDA {
-          for (int v = 0; v < Count; ++v) {
-            const int64_t at = c + v * kWidth;
-            sums[v] += load(x + offset + at, n) * load(weights + tap * pitch + at, kWidth);
-          }
-        });
-#pragma GCC unroll 6
-        for (int v = 0; v < Count; ++v) {
-          const int64_t at = c + v * kWidth;
-          store(y + at, a.epilogue ? finished(a, sums[v], y, at, n) : sums[v], n);
-        }
-      };
-      int64_t c = 0;
-      for (; c + 6 * kWidth <= channels; c += 6 * kWidth) vectors.template operator()<6>(c, kWidth);
-      for (; c + 2 * kWidth <= channels; c += 2 * kWidth) vectors.template operator()<2>(c, kWidth);
-      for (; c < channels; c += kWidth) vectors.template operator()<1>(c, channels - c);
-    }
+  const int64_t least = lesser(g.lines(), ceil_div(a.out.pixels(), kChunkPixels));
+  const int64_t chunks = even_parts(least, g.lines(), 1);
+  parallel_for(chunks, a.out.pixels() / chunks * channels, [&](int64_t chunk) {
+    const int64_t begin = g.lines() * chunk / chunks, end = g.lines() * (chunk + 1) / chunks;
+    const auto groups = group_pixels(g, begin, end);
+    const int64_t split = channels / (2 * kWidth) * (2 * kWidth);
+    filter_channels<2, true>(g, groups, weights, pitch, {0, split});
+    if (split < channels) filter_channels<1, false>(g, groups, weights, pitch, {split, channels});
   });
 }
 
@@ -257,27 +268,23 @@ void run(const StemGradient& a, Context& context) {
   const int64_t height = greater(a.top + a.out.height, (a.in.height - 1) * a.stride + f.height);
   const int64_t width = greater(a.left + a.out.width, (a.in.width - 1) * a.stride + f.width);
   const int64_t pitch = width * colours + kWidth, patch = panels * kPanel + kWidth;
+  const int64_t room = ceil_div(a.in.width, kTileRows) * kTileRows * patch;
+  // Patches so far apart do not overlap. A load that straddled a recent store would wait for it.
+  const int64_t apart = ceil_div(run + kWidth, a.stride * colours);
   parallel_for(a.in.batch, a.in.height * a.in.width * depth, [&](int64_t image) {
-    float* patches = thread_workspace(kTileRows * patch + height * pitch);
-    float* canvas = patches + kTileRows * patch;
+    float* patches = thread_workspace(room + height * pitch);
+    float* canvas = patches + room;
     std::memset(canvas, 0, height * pitch * sizeof(float));
     for (int64_t row = 0; row < a.in.height; ++row) {
-      for (int64_t first = 0; first < a.in.width; first += kTileRows) {
-        const int64_t count = lesser(kTileRows, a.in.width - first);
-        const float* x[kTileRows];
-        for (int i = 0; i < kTileRows; ++i) {
-          x[i] = a.x + a.in.pixel(image, row, first + lesser(i, count - 1));
-        }
-        for (int64_t s = 0; s < shares; s += kPanel) {
-          with_tile(shares - s, [&](auto tile) RDFML_INLINE_LAMBDA {
-            tile.add([&](int i, int64_t k) RDFML_INLINE_LAMBDA { return x[i][k]; },
-                     packed + s * depth, depth);
-            tile.each([&](V& sum, int i, int c)
-                          RDFML_INLINE_LAMBDA { store(patches + i * patch + s + c, sum, kWidth); });
-          });
-        }
-        for (int64_t i = 0; i < count; ++i) {
-          float* corner = canvas + row * a.stride * pitch + (first + i) * a.stride * colours;
+      for (int64_t s = 0; s < shares; s += kPanel) {
+        with_tile(shares - s, [&](auto tile) {
+          multiply<decltype(tile)>(a.x + a.in.pixel(image, row, 0), depth, 1, packed + s * depth,
+                                   patches + s, a.in.width, depth, false, patch);
+        });
+      }
+      for (int64_t first = 0; first < apart; ++first) {
+        for (int64_t i = first; i < a.in.width; i += apart) {
+          float* corner = canvas + row * a.stride * pitch + i * a.stride * colours;
           for (int64_t at = 0; at < run; at += kWidth) {
             for (int64_t down = 0; down < f.height; ++down) {
               float* to = corner + down * pitch + at;

@@ -47,6 +47,24 @@ RDFML_INLINE void with_tile(int64_t columns, const F& body) {
   body(Tile<Vectors>{});
 }
 
+// c (+)= a b, where a[i][k] lies at a + i * a_row + k * a_inner, and b and c are panels. Inlined,
+// it would lose registers to its caller.
+template <class Sums>
+static __attribute__((noinline)) void multiply(const float* a, int64_t a_row, int64_t a_inner,
+                                               const float* b, float* c, int64_t rows,
+                                               int64_t depth, bool add, int64_t c_row = kPanel) {
+  for (int64_t first = 0; first < rows; first += kTileRows, c += kTileRows * c_row) {
+    const float* left[kTileRows];
+    for (int i = 0; i < kTileRows; ++i) left[i] = a + lesser(first + i, rows - 1) * a_row;
+    Sums tile;
+    tile.each([&](V& sum, int i, int j)
+                  RDFML_INLINE_LAMBDA { sum = add ? load(c + i * c_row + j, kWidth) : V{}; });
+    tile.add([&](int i, int64_t k) RDFML_INLINE_LAMBDA { return left[i][k * a_inner]; }, b, depth);
+    tile.each([&](V& sum, int i, int j)
+                  RDFML_INLINE_LAMBDA { store(c + i * c_row + j, sum, kWidth); });
+  }
+}
+
 template <int First, int... I>
 RDFML_INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
   return __builtin_shufflevector(a, b, (First + I / 2 + I % 2 * kWidth)...);
@@ -132,6 +150,35 @@ static inline void pack(const Filters& f, int64_t first_input, int64_t depth, in
     }
   }
 }
+
+// Brings the block of the weight that will be packed next into L2, a little at each `step`. Weights
+// come from memory, and packing alone would wait for every line.
+class Lookahead {
+ public:
+  Lookahead(const Filters& f, Interval inputs, Interval outputs, int64_t steps)
+      : run_(f.data + inputs.begin * f.input_stride + outputs.begin * f.output_stride) {
+    const bool by_output = f.output_stride > f.input_stride;
+    const int64_t inner = by_output ? inputs.size() : outputs.size();
+    const int64_t outer = by_output ? outputs.size() : inputs.size();
+    const bool by_tap = lesser(f.input_stride, f.output_stride) < f.taps();
+    runs_ = by_tap ? outer * f.taps() : outer;
+    length_ = by_tap ? inner : inner * f.taps();
+    stride_ = by_tap ? f.tap_stride : greater(f.input_stride, f.output_stride);
+    lines_a_step_ = ceil_div(runs_ * ceil_div(length_, kLine), steps);
+  }
+
+  RDFML_INLINE void step() {
+    for (int64_t line = 0; line < lines_a_step_ && runs_ > 0; ++line) {
+      __builtin_prefetch(run_ + at_, 0, 2);
+      if ((at_ += kLine) >= length_) at_ = 0, run_ += stride_, --runs_;
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = 16;
+  const float* run_;
+  int64_t at_ = 0, runs_, length_, stride_, lines_a_step_;
+};
 
 // `least` or a few more, so that `others` tasks for each come out even over the threads. No sum
 // may depend on it.

@@ -9,25 +9,8 @@ namespace {
 
 constexpr int kPoints = Tilings<Plain>::kPoints;
 // Tuned so that a chunk's products and a block of filters share an L2 of 0.5 to 1 MB.
-constexpr int64_t kChunkTiles = 72, kBlockInputs = 32;
+constexpr int64_t kChunkTiles = 72, kBlockInputs = kPanel > 16 ? 32 : 64;
 constexpr int64_t kSlabTiles = 96, kBlockOutputs = 48;
-
-// c (+)= a b, where a[i][k] lies at a + i * a_row + k * a_inner, and b and c are panels.
-template <class Sums>
-__attribute__((noinline)) void multiply(const float* a, int64_t a_row, int64_t a_inner,
-                                        const float* b, float* c, int64_t rows, int64_t depth,
-                                        bool add) {
-  for (int64_t first = 0; first < rows; first += kTileRows, c += kTileRows * kPanel) {
-    const float* left[kTileRows];
-    for (int i = 0; i < kTileRows; ++i) left[i] = a + lesser(first + i, rows - 1) * a_row;
-    Sums tile;
-    tile.each([&](V& sum, int i, int j)
-                  RDFML_INLINE_LAMBDA { sum = add ? load(c + i * kPanel + j, kWidth) : V{}; });
-    tile.add([&](int i, int64_t k) RDFML_INLINE_LAMBDA { return left[i][k * a_inner]; }, b, depth);
-    tile.each([&](V& sum, int i, int j)
-                  RDFML_INLINE_LAMBDA { store(c + i * kPanel + j, sum, kWidth); });
-  }
-}
 
 }  // namespace
 
@@ -62,8 +45,13 @@ void run(const WideWinograd& a, Context&) {
                                             a.transposed ? -pitch : pitch, filters.at(0, k),
                                             filters.stride, outputs);
         }
+        const bool last = block + 1 == blocks.parts;
+        const int64_t following = last ? 0 : block + 1, then = output + last * groups * kPanel;
+        Lookahead next(a.filters, {blocks.begin(following), blocks.end(following)},
+                       {then, lesser(then + kPanel, a.out.channels)}, kPoints);
         with_tile(outputs, [&](auto tile) {
           for (int p = 0; p < kPoints; ++p) {
+            next.step();
             multiply<decltype(tile)>(inputs.at(p, block * rows), kBlockInputs, 1, filters.at(p),
                                      products.at(p), rows, depth, block > 0);
           }
