@@ -146,6 +146,8 @@ def is_mapped(*tensors: Tensor | None) -> bool:
 
 _will_run = _probe("torch", "_C._will_engine_execute_node", _yes)
 _graph_task = _probe("torch", "_C._current_graph_task_id", lambda: -1)
+# Lets go of a context's saved tensors before its backward pass ends, unless the graph is retained.
+release_saved_tensors = _probe("torch", "_C._FunctionBase.maybe_clear_saved_tensors", _no)
 assert_without_waiting = _probe("torch", "_assert_async", _no)
 
 

@@ -120,7 +120,7 @@ def convolve(
 # derivatives of each of the three are the other two. Every order thus runs on the same kernel.
 
 
-class _Passes:
+class Passes:
     """The three passes of a backward call's kernel, differentiable if grad mode is on."""
 
     def __init__(self, ctx: Any, grad: Tensor) -> None:
@@ -168,7 +168,7 @@ class _Conv(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias, *_ = wanted_gradients(ctx)
-        passes = _Passes(ctx, grad)
+        passes = Passes(ctx, grad)
         grad = passes.images(grad)
         return (
             passes.input_gradient(grad, weight, ctx.shape) if for_x else None,
@@ -192,7 +192,7 @@ class _InputGradient(torch.autograd.Function):
     def backward(ctx: Any, like_x: Tensor) -> tuple[Tensor | None, ...]:
         grad, weight = ctx.saved_tensors
         for_grad, for_weight, *_ = wanted_gradients(ctx)
-        passes = _Passes(ctx, like_x)
+        passes = Passes(ctx, like_x)
         return (
             passes.forward(like_x, weight) if for_grad else None,
             passes.weight_gradient(like_x, grad, weight.shape) if for_weight else None,
@@ -214,7 +214,7 @@ class _WeightGradient(torch.autograd.Function):
     def backward(ctx: Any, like_weight: Tensor) -> tuple[Tensor | None, ...]:
         x, grad = ctx.saved_tensors
         for_x, for_grad, *_ = wanted_gradients(ctx)
-        passes = _Passes(ctx, like_weight)
+        passes = Passes(ctx, like_weight)
         return (
             passes.input_gradient(grad, like_weight, x.shape) if for_x else None,
             passes.forward(x, like_weight) if for_grad else None,

@@ -73,49 +73,40 @@ class _NormAct(torch.autograd.Function):
         with_stats: bool,
         reuse: bool,
     ) -> tuple[Tensor, Tensor]:
-        with_stats = with_stats or norm.training
-        keep_x = with_stats or tail.needs_input or any(ctx.needs_input_grad[2:4])
-        with_codes = tail.window > 1 or (tail.activates and (residual is not None or not keep_x))
-        with_codes &= not tail.needs_input
-        y, codes, table, stats = kernels.norm_act.default(
-            x, residual, *norm, *tail, with_codes, with_stats
+        y, stats, saved = forward(
+            x, norm, residual, tail, with_stats, any(ctx.needs_input_grad[2:4])
         )
-        ctx.save_for_backward(
-            x if keep_x else None,
-            codes if with_codes else None,
-            table,
-            stats if with_stats else None,
-            weight,
-            bias,
-        )
-        ctx.shape = x.shape
-        ctx.training = norm.training
-        ctx.eps = norm.eps
-        ctx.tail = tail
-        ctx.reuse = reuse and residual is None and tail.window == 1
+        ctx.save_for_backward(*saved)
+        ctx.settings = Settings(x.shape, norm.training, norm.eps, tail)
+        ctx.reuse = reuse
         ctx.set_materialize_grads(False)
         return y, stats
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor | None, grad_stats: Tensor | None) -> tuple[Any, ...]:
         # Checkpointing lets the saved tensors be read only once.
-        saved = _Saved(*ctx.saved_tensors)
+        saved = Saved(*ctx.saved_tensors)
         if saved.stats is None:
             grad_stats = None
         incoming = [grad for grad in (grad_y, grad_stats) if grad is not None]
         if not incoming:
             return (None,) * 8
-        if grad_y is None:
-            grad_y = saved.x.new_zeros(ctx.tail.shape(ctx.shape))
         wanted = wanted_gradients(ctx)[:4]
-        # Autograd cannot see into a kernel, so a derivative of this pass needs torch's own ops.
         plain = torch.is_grad_enabled() or any(map(needs_plain_backward, incoming))
-        backward = _backward_in_torch if plain else _backward_in_kernel
-        grads = backward(ctx, saved, grad_y, grad_stats, wanted)
+        grads = backward(ctx.settings, saved, grad_y, grad_stats, wanted, plain, ctx.reuse)
         return *[grad if wanted[i] else None for i, grad in enumerate(grads)], *[None] * 4
 
 
-class _Saved(NamedTuple):
+class Settings(NamedTuple):
+    """What the backward pass needs, besides tensors. `shape` is that of `x`."""
+
+    shape: torch.Size
+    training: bool
+    eps: float
+    tail: Tail
+
+
+class Saved(NamedTuple):
     """What the forward pass kept. All but the table may be None."""
 
     x: Any
@@ -126,39 +117,77 @@ class _Saved(NamedTuple):
     bias: Any
 
 
-def _backward_in_kernel(
-    ctx: Any, saved: _Saved, grad_y: Tensor, grad_stats: Tensor | None, wanted: list[bool]
+def forward(
+    x: Tensor,
+    norm: BatchNorm,
+    residual: Tensor | None,
+    tail: Tail,
+    with_stats: bool,
+    for_affine: bool,
+) -> tuple[Tensor, Tensor, Saved]:
+    """`norm_act` outside autograd, and what `backward` will need."""
+    with_stats = with_stats or norm.training
+    keep_x = with_stats or tail.needs_input or for_affine
+    with_codes = tail.window > 1 or (tail.activates and (residual is not None or not keep_x))
+    with_codes &= not tail.needs_input
+    y, codes, table, stats = kernels.norm_act.default(
+        x, residual, *norm, *tail, with_codes, with_stats
+    )
+    kept = x if keep_x else None, codes if with_codes else None, table
+    return y, stats, Saved(*kept, stats if with_stats else None, norm.weight, norm.bias)
+
+
+def backward(
+    layer: Settings,
+    saved: Saved,
+    grad_y: Tensor | None,
+    grad_stats: Tensor | None,
+    wanted: list[bool],
+    plain: bool,
+    reuse: bool,
 ) -> tuple[Tensor | None, ...]:
-    for_residual = wanted[1] and ctx.tail != _PLAIN  # Otherwise its gradient is `grad_y` itself.
+    """The gradients of `x`, the residual, the weight and the bias, at least those `wanted`.
+
+    Args:
+        plain: Whether to use torch's own ops. Autograd cannot see into a kernel, so a derivative
+            of this pass needs them.
+        reuse: Whether `grad_y` may be written over.
+    """
+    if grad_y is None:
+        grad_y = saved.x.new_zeros(layer.tail.shape(layer.shape))
+    if plain:
+        return _backward_in_torch(layer, saved, grad_y, grad_stats)
+    for_residual = wanted[1] and layer.tail != _PLAIN  # Otherwise its gradient is `grad_y` itself.
     for_affine = wanted[2] or wanted[3]
-    reuse = ctx.reuse and wanted[0] and grad_y.is_contiguous(memory_format=torch.channels_last)
+    reuse = reuse and wanted[0] and wanted[1] == for_residual and layer.tail.window == 1
+    reuse = reuse and grad_y.is_contiguous(memory_format=torch.channels_last)
     grad_x, grad_residual, grad_affine = kernels.norm_act_backward.default(
-        grad_y, saved.codes, saved.table, saved.x, saved.stats, grad_stats, *ctx.shape[2:],
-        ctx.training, *ctx.tail, wanted[0], for_residual, for_affine, grad_y if reuse else None,
+        grad_y, saved.codes, saved.table, saved.x, saved.stats, grad_stats, *layer.shape[2:],
+        layer.training, *layer.tail, wanted[0], for_residual, for_affine, grad_y if reuse else None,
     )  # fmt: skip
-    # On the CPU copies cost nothing, and the two gradients then share no memory.
-    rows = (row.clone() if row.is_cpu else row for row in grad_affine.unbind())
-    affine = rows if for_affine else (None, None)
+    affine: list[Any] = [None, None]
+    if for_affine:  # On the CPU copies cost nothing, and the two gradients then share no memory.
+        affine = [row.clone() if row.is_cpu else row for row in grad_affine.unbind()]
     return grad_y if reuse else grad_x, grad_residual if for_residual else grad_y, *affine
 
 
 def _backward_in_torch(
-    ctx: Any, saved: _Saved, grad_y: Tensor, grad_stats: Tensor | None, wanted: list[bool]
+    layer: Settings, saved: Saved, grad_y: Tensor, grad_stats: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     x = saved.x
     mean, scale, _, inverse_std = saved.table
-    undo_tail = _through_smooth_tail if ctx.tail.needs_input else _through_coded_tail
-    grad = undo_tail(ctx, saved, grad_y)
+    undo_tail = _through_smooth_tail if layer.tail.needs_input else _through_coded_tail
+    grad = undo_tail(layer, saved, grad_y)
     if x is None:
         return (grad * scale[:, None, None]).to(grad.dtype), grad, None, None
     weight = torch.ones_like(mean) if saved.weight is None else saved.weight
-    if ctx.training and not needs_plain_backward(grad):
-        grad_x, *affine = NormGradient.apply(grad, x, weight, mean, inverse_std, ctx.eps)
+    if layer.training and not needs_plain_backward(grad):
+        grad_x, *affine = NormGradient.apply(grad, x, weight, mean, inverse_std, layer.eps)
     else:
-        running = (None, None) if ctx.training else (mean, inverse_std**-2)
-        eps = ctx.eps if ctx.training else 0.0  # The variance above already holds it.
+        running = (None, None) if layer.training else (mean, inverse_std**-2)
+        eps = layer.eps if layer.training else 0.0  # The variance above already holds it.
         grad_x, *affine = aten.native_batch_norm_backward(
-            grad, x, weight, *running, mean, inverse_std, ctx.training, eps, [True] * 3
+            grad, x, weight, *running, mean, inverse_std, layer.training, eps, [True] * 3
         )
     if grad_stats is not None:
         by_mean, by_var = grad_stats.to(mean.dtype).unsqueeze(-1).unsqueeze(-1).unbind()
@@ -168,9 +197,9 @@ def _backward_in_torch(
     return grad_x, grad, *affine
 
 
-def _through_coded_tail(ctx: Any, saved: _Saved, grad: Tensor) -> Tensor:
+def _through_coded_tail(layer: Settings, saved: Saved, grad: Tensor) -> Tensor:
     """The gradient before a piecewise linear activation and a maximum."""
-    tail: Tail = ctx.tail
+    tail = layer.tail
     if tail == _PLAIN:
         return grad
     codes = saved.codes
@@ -184,28 +213,28 @@ def _through_coded_tail(ctx: Any, saved: _Saved, grad: Tensor) -> Tensor:
     if tail.window == 1:
         return passed
     # A winner's place in the map is that of its window's corner, plus its place in the window.
-    width = ctx.shape[3]
+    width = layer.shape[3]
     rows, columns = (2 * torch.arange(n, device=codes.device) for n in codes.shape[2:])
     corners = (rows[:, None] - tail.padding) * width + columns - tail.padding
     winners = codes & _WINNER_BITS
     indices = torch.add(corners + winners % tail.window, winners // tail.window, alpha=width)
-    unread = channels_last_empty(codes, *ctx.shape, dtype=grad.dtype)
+    unread = channels_last_empty(codes, *layer.shape, dtype=grad.dtype)
     window, padding = [tail.window] * 2, [tail.padding] * 2
     return aten.max_pool2d_with_indices_backward(
         passed, unread, window, [2, 2], padding, [1, 1], False, indices
     )
 
 
-def _through_smooth_tail(ctx: Any, saved: _Saved, grad: Tensor) -> Tensor:
+def _through_smooth_tail(layer: Settings, saved: Saved, grad: Tensor) -> Tensor:
     """The gradient before SiLU or an average, whose input is computed again."""
-    tail: Tail = ctx.tail
+    tail = layer.tail
     if tail.average:
         grad = aten.avg_pool2d_backward(grad, saved.x, [2, 2], [2, 2], [0, 0], False, True, None)
     if not tail.activates:
         return grad
     mean, _, _, inverse_std = saved.table
-    norm = BatchNorm(saved.weight, saved.bias, training=True, eps=ctx.eps)
-    if not ctx.training:
+    norm = BatchNorm(saved.weight, saved.bias, training=True, eps=layer.eps)
+    if not layer.training:
         norm = BatchNorm(saved.weight, saved.bias, mean, inverse_std**-2, eps=0.0)
     z = torch.batch_norm(saved.x, *norm, cudnn_enabled=False)
     if tail.smooth:

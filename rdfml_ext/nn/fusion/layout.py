@@ -1,6 +1,7 @@
 """Keeping the kernels' channels-last layout out of sight."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,19 @@ from rdfml_ext._support.torch_internals import is_batched_gradient
 from rdfml_ext.nn.fusion.graph import Value, replace
 
 CONTIGUOUS, CHANNELS_LAST = torch.contiguous_format, torch.channels_last
+_FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+
+
+def is_images(x: Any) -> bool:
+    """Whether it is four-dimensional floats, and neither sparse nor empty."""
+    if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
+        return False
+    return x.dtype in _FLOATS and x.dim() == 4 and x.numel() > 0
+
+
+def is_ambiguous(shape: Sequence[int]) -> bool:
+    """Whether the two layouts are the same in memory. Operators differ in which they name."""
+    return 1 in (shape[1], shape[2] * shape[3])
 
 
 @functools.lru_cache(4096)
@@ -62,6 +76,13 @@ class _Entrance(torch.autograd.Function):
 def with_gradient_in(layout: torch.memory_format, x: Tensor, packed: bool = False) -> Tensor:
     """`x`, whose gradient from here has `layout`. If `packed`, it is a channels-last copy."""
     return _Entrance.apply(x, layout, packed)
+
+
+def entering(x: Tensor, layout: torch.memory_format, watched: bool) -> Tensor:
+    """`x` as channels-last. If other code may see its gradient, that comes back in `layout`."""
+    if watched and x.requires_grad and layout is CONTIGUOUS:
+        return with_gradient_in(layout, x, packed=True)
+    return x if has_layout(x, CHANNELS_LAST) else x.clone(memory_format=CHANNELS_LAST)
 
 
 class Frame:

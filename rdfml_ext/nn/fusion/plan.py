@@ -1,5 +1,6 @@
 """Deciding, from who uses each value of a graph, which steps compute it."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from rdfml_ext.nn.fusion import patterns
 from rdfml_ext.nn.fusion.graph import Call, Graph, Value, values_in
 from rdfml_ext.nn.fusion.layout import Frame
 from rdfml_ext.nn.fusion.operations import Role
+from rdfml_ext.nn.fusion.regions import Region, Unit
 from rdfml_ext.nn.fusion.steps import AsItIs, Convolve, InAnyLayout, Normalise, Question, Step
 
 _KERNELS = Role.CONVOLUTION, Role.BATCH_NORM
@@ -39,6 +41,7 @@ class _Analysis:
 
     def __init__(self, graph: Graph, with_gradients: bool) -> None:
         self.outputs = set(values_in(graph.output))
+        self._makers = {call.result: call for call in graph.calls}
         self.measures = self._find_measures(graph)
         absorbed = {call for calls in self.measures.values() for call in calls}
         self.users: dict[Value, list[Call]] = defaultdict(list)
@@ -98,11 +101,28 @@ class _Analysis:
         overwritten = call.in_place and call.args[0] is residual
         return residual not in self.watched and (not overwritten or residual in self.owned)
 
+    def may_share_node(self, first: Value, value: Value, is_own: bool) -> bool:
+        """Whether the node of autograd that starts from `first` may also take `value`.
+
+        Nobody may ask for its gradient. If it is not the node's own, every backward pass through
+        `first` must reach it anyway, or else one through the node would free its graph too soon.
+        """
+        if value in self.watched:
+            return False
+        waiting, reached = [first], {first}
+        while waiting and not is_own and value not in reached:
+            call = self._makers.get(waiting.pop())
+            if call is not None and call.role in (*_KERNELS, Role.INDIFFERENT):
+                waiting += set(call.operands) - reached
+                reached.update(call.operands)
+        return is_own or value in reached
+
 
 class _Stage(NamedTuple):
     step: Step
     reveals: Value | None  # Its result, if that must have its true strides at once.
     frees: list[int]
+    region: Region | None  # that starts here
 
 
 class Plan:
@@ -137,10 +157,11 @@ class Plan:
                     ends = residual is not None and spare.get(residual) == index + 1
                     reuse = ends and residual not in step.call.operands
                     grouped[index] = step._replace(then=following, reuse=reuse), calls
-        self._stages = [
-            _Stage(step, calls[-1].result if calls[-1].result in analysis.exposed else None, [])
-            for step, calls in grouped
-        ]
+        regions = _regions([step for step, _ in grouped], graph, analysis, last_use)
+        self._stages = []
+        for index, (step, calls) in enumerate(grouped):
+            reveals = calls[-1].result if calls[-1].result in analysis.exposed else None
+            self._stages.append(_Stage(step, reveals, [], regions.get(index)))
         for value, index in last_use.items():
             self._stages[index].frees.append(value.index)
 
@@ -154,8 +175,12 @@ class Plan:
         for hook in graph.opening:
             frame.held(hook)()
         try:
-            for step, reveals, frees in self._stages:
-                step.run(frame)
+            done = 0
+            for place, (step, reveals, frees, region) in enumerate(self._stages):
+                if place >= done and region is not None and notes is None:
+                    done = place + region.run(frame)
+                if place >= done:
+                    step.run(frame)
                 if reveals is not None:
                     frame.plain(reveals)
                 for index in frees:
@@ -164,6 +189,22 @@ class Plan:
         finally:
             for hook in graph.closing:
                 frame.held(hook)()
+
+
+def _regions(
+    steps: list[Step], graph: Graph, analysis: _Analysis, last_use: dict[Value, int]
+) -> dict[int, Region]:
+    """The longest that starts at each stage."""
+    regions: dict[int, Region] = {}
+    for stage, step in reversed(list(enumerate(steps))):
+        if not isinstance(step, Convolve) or step.then is None or step.then.chain.norm.training:
+            continue
+        unit = Unit(step, step.then, stage)
+        if all(value is None or value in graph.inputs for value in unit.parameters):
+            rest = regions[stage + 2].units if stage + 2 in regions else ()
+            may_read = functools.partial(analysis.may_share_node, step.parts.x)
+            regions[stage] = Region((unit, *rest), may_read, last_use, {})
+    return regions
 
 
 def _steps(calls: list[Call], analysis: _Analysis) -> Iterator[tuple[Step, Sequence[Call]]]:

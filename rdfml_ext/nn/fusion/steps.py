@@ -1,7 +1,7 @@
 """The steps of a plan. Each looks at its tensors as it runs, and leaves to PyTorch what it must."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,7 +12,10 @@ from rdfml_ext.nn.fusion.layout import (
     CHANNELS_LAST,
     CONTIGUOUS,
     Frame,
+    entering,
     has_layout,
+    is_ambiguous,
+    is_images,
     suggested_layout,
     with_gradient_in,
 )
@@ -25,8 +28,6 @@ from rdfml_ext.ops.conv_kernels import TORCH, Geometry, Shape
 from rdfml_ext.ops.conv_norm_act import PendingConv, conv_norm_act
 from rdfml_ext.ops.norm_act import norm_act
 from rdfml_ext.ops.reference import BatchNorm
-
-_FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
 
 
 class Step(Protocol):
@@ -81,20 +82,6 @@ class Question(NamedTuple):
         frame.values[call.result.index] = call.function(*replace(call.args, Value, frame.held))
 
 
-def _is_images(x: Any) -> bool:
-    """Whether it is four-dimensional floats, and neither sparse nor empty."""
-    if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
-        return False
-    return x.dtype in _FLOATS and x.dim() == 4 and x.numel() > 0
-
-
-def _entering(x: Tensor, layout: torch.memory_format, watched: bool) -> Tensor:
-    """`x` as channels-last. If other code may see its gradient, that comes back in `layout`."""
-    if watched and x.requires_grad and layout is CONTIGUOUS:
-        return with_gradient_in(layout, x, packed=True)
-    return x if has_layout(x, CHANNELS_LAST) else x.clone(memory_format=CHANNELS_LAST)
-
-
 class Convolve(NamedTuple):
     """A convolution on the fastest kernel for its shape.
 
@@ -113,12 +100,10 @@ class Convolve(NamedTuple):
     def run(self, frame: Frame) -> None:
         x = frame.held(self.parts.x)
         weight, bias = frame.plainly((self.parts.weight, self.parts.bias))
-        geometry = self._geometry(weight) if _is_images(x) and _is_images(weight) else None
+        geometry = self.geometry(weight) if is_images(x) and is_images(weight) else None
         if geometry is None or not isinstance(bias, Tensor | None) or not runs_natively(x):
             return AsItIs(self.call).run(frame)
-        layout = suggested_layout(weight)
-        if layout is CONTIGUOUS and self.parts.x.index not in frame.disguised:
-            layout = suggested_layout(x)
+        layout = self.layout(frame, x, weight)
         kernel = choose_kernel(x, weight, bias, geometry)
         # Only oneDNN is known to keep that layout for every shape that our kernels take, and only
         # where the two layouts differ in memory.
@@ -128,7 +113,7 @@ class Convolve(NamedTuple):
         if frame.notes is not None:
             own = kernel not in (None, TORCH)
             frame.notes.append(Fusion(weight, f"{kernel.name} convolution") if own else "conv2d")  # type: ignore[union-attr]
-        x = _entering(x, layout, self.watched)
+        x = entering(x, layout, self.watched)
         if self.then is not None and kernel is not None and not needs_grad(x, weight, bias):
             pending = PendingConv(kernel, x, weight, bias, geometry)
             if self.then.run_as_epilogue(frame, pending, layout, self.reuse):
@@ -141,7 +126,13 @@ class Convolve(NamedTuple):
             y = convolve(kernel, x, weight, bias, geometry)
         frame.put(self.call.result, y, layout)
 
-    def _geometry(self, weight: Tensor) -> Geometry | None:
+    def layout(self, frame: Frame, x: Tensor, weight: Tensor) -> torch.memory_format:
+        """That of the plain result."""
+        if suggested_layout(weight) is CHANNELS_LAST:
+            return CHANNELS_LAST
+        return CONTIGUOUS if self.parts.x.index in frame.disguised else suggested_layout(x)
+
+    def geometry(self, weight: Tensor) -> Geometry | None:
         if not self.parts.keeps_size:
             return self.parts.geometry
         height, width = weight.shape[2:]
@@ -151,7 +142,7 @@ class Convolve(NamedTuple):
         )
 
 
-def _fits(norm: BatchNorm, shape: Shape, like: Tensor) -> bool:
+def fits(norm: BatchNorm, shape: Shape, like: Tensor) -> bool:
     """Whatever does not goes to PyTorch, which computes it or names the mistake."""
     wanted = (shape[1],), acc_dtype(like), like.device
     for tensor in norm.weight, norm.bias, norm.running_mean, norm.running_var:
@@ -163,11 +154,6 @@ def _fits(norm: BatchNorm, shape: Shape, like: Tensor) -> bool:
     if mean is None or var is None:
         return norm.training and mean is var
     return mean.stride() == var.stride() == (1,) and not (mean.requires_grad or var.requires_grad)
-
-
-def _is_ambiguous(shape: Shape) -> bool:
-    """Whether the two layouts are the same in memory. Operators differ in which they name."""
-    return 1 in (shape[1], shape[2] * shape[3])
 
 
 class Normalise(NamedTuple):
@@ -193,19 +179,23 @@ class Normalise(NamedTuple):
             return
         x = frame.held(calls[0].args[0])
         norm = BatchNorm(*frame.plainly(tuple(self.chain.norm)))
-        layout = self._layout(frame, x) if _is_images(x) and _fits(norm, x.shape, x) else None
+        layout = self._layout(frame, x) if is_images(x) and fits(norm, x.shape, x) else None
         if layout is None or not runs_natively(x):
             for step in self.otherwise:
                 step.run(frame)
             return
-        hooks = (replace(call.args[1:], Value, frame.held) for call in self.measures)
-        listeners = [hook.expect(layer, x) for hook, layer in hooks]
+        listeners = self.listeners(frame, x)
         residual = None if residual_value is None else frame.held(residual_value)
-        x = _entering(x, layout, self.watched)
+        x = entering(x, layout, self.watched)
         y, moments = norm_act(x, norm, residual, tail, bool(listeners), self.feeds_convolution)
         for listener in listeners:
             listener(moments)
         self._keep(frame, y, layout, norm)
+
+    def listeners(self, frame: Frame, x: Tensor) -> list[Callable[[Any], None]]:
+        """Tell the hooks that it is about to run on `x`. Each result takes the moments."""
+        hooks = (map(frame.held, call.args[1:]) for call in self.measures)
+        return [hook.expect(layer, x) for hook, layer in hooks]
 
     def run_as_epilogue(
         self, frame: Frame, conv: PendingConv, layout: torch.memory_format, reuse: bool
@@ -216,7 +206,7 @@ class Normalise(NamedTuple):
             return False
         norm, shape = BatchNorm(*frame.plainly(tuple(self.chain.norm))), conv.shape
         residual = None if residual_value is None else frame.held(residual_value)
-        if norm.training or _is_ambiguous(shape) or not _fits(norm, shape, conv.x):
+        if norm.training or is_ambiguous(shape) or not fits(norm, shape, conv.x):
             return False
         if not self._takes_residual(frame, shape, conv.x, layout):
             return False
@@ -242,7 +232,7 @@ class Normalise(NamedTuple):
         layout = CONTIGUOUS if contiguous else suggested_layout(x)
         if min(x.shape[2:]) < tail.window - 2 * tail.padding:
             return None
-        if layout is CHANNELS_LAST and _is_ambiguous(x.shape):
+        if layout is CHANNELS_LAST and is_ambiguous(x.shape):
             return None
         return layout if self._takes_residual(frame, x.shape, x, layout) else None
 
@@ -253,7 +243,7 @@ class Normalise(NamedTuple):
         if (residual := self.chain.residual) is None:
             return True
         other, wanted = frame.held(residual), (shape, like.dtype, like.device)
-        if not _is_images(other) or (other.shape, other.dtype, other.device) != wanted:
+        if not is_images(other) or (other.shape, other.dtype, other.device) != wanted:
             return False
         if layout is CONTIGUOUS:
             return frame.is_contiguous(residual)
