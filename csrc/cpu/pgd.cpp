@@ -85,15 +85,23 @@ void linf(PgdStep a) {
 // Squares are summed as doubles: a saturated loss has gradients whose float squares are zero.
 template <class T, class F>
 RDFML_INLINE double sum_squares(int64_t size, const F& values) {
-  Vec<double> chains[2] = {};
-  for_each_vector<T>(size, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
+  Vec<double> chains[2][2] = {};  // Independent sums hide FMA latency.
+  const auto add = [&](int chain, int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
     as_doubles(values(i, n),
-               [&](int at, Vec<double> v) RDFML_INLINE_LAMBDA { chains[at > 0] += v * v; });
-  });
-  return sum(chains[0] + chains[1]);
+               [&](int at, Vec<double> v) RDFML_INLINE_LAMBDA { chains[chain][at > 0] += v * v; });
+  };
+  int64_t done = 0;
+  for (; done + 2 * kLanes<T> <= size; done += 2 * kLanes<T>) {
+    add(0, done, kLanes<T>);
+    add(1, done + kLanes<T>, kLanes<T>);
+  }
+  for_each_vector<T>(size - done,
+                     [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA { add(0, done + i, n); });
+  return sum((chains[0][0] + chains[0][1]) + (chains[1][0] + chains[1][1]));
 }
 
-// A sample comes from memory once and from cache for the later passes.
+// A sample comes from memory once and from cache for the later passes. Each pass fetches a part of
+// what the next needs, so that memory is never idle.
 template <class T>
 void l2(const PgdStep& a) {
   using A = Acc<T>;
@@ -101,6 +109,7 @@ void l2(const PgdStep& a) {
     const int64_t size = a.sample_size;
     const Sample<T> s(a, sample);
     double scale = 1, squares = sum_squares<T>(size, [&](int64_t i, int64_t n) RDFML_INLINE_LAMBDA {
+                        __builtin_prefetch(s.adv + i, 0, 2);
                         return load(s.grad + i, n);
                       });
     if constexpr (std::is_same_v<T, double>) {
@@ -118,6 +127,7 @@ void l2(const PgdStep& a) {
     for_each_limited<T>(a, sample, 0, size,
                         [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits)
                             RDFML_INLINE_LAMBDA {
+                              __builtin_prefetch(s.grad + size + i, 0, 2);
                               const Vec<T> moved = load(s.clean + i, n) + offset(i, n) * shrink;
                               store(s.out + i, clip(moved, limits.low, limits.high), n);
                             });

@@ -37,7 +37,9 @@ Acc<T> class_mean(const ProtoForward& a, int64_t b, int64_t k, Acc<T>* mean) {
     if (a.members.label(b, s) != k) continue;
     const T* row = a.support.row<T>(b, s);
     if (size++ == 0) pivot = row;
+    const T* in_next_task = a.support.row<T>(lesser(b + 1, a.shape.batch - 1), s);
     for_each_vector<T>(features, [&](int64_t d, int64_t n) RDFML_INLINE_LAMBDA {
+      __builtin_prefetch(in_next_task + d, 0, 2);
       store(mean + d, load(mean + d, n) + (load(row + d, n) - finite_pivot(pivot, d, n)), n);
     });
   }
