@@ -19,7 +19,7 @@ void require_wide(const ImageShape& in, const ImageShape& out) {
 }
 
 // `height` and `width` are the result's. `epilogue` maps its shape to a pointer, which may be null.
-// The result is written to `into`, if that is given.
+// The result is written to `into`, if that is given; or added to it, if there is no epilogue.
 template <class F>
 Tensor convolve(Call& call, const Tensor& x, const Tensor& weight, const Optional& bias,
                 int64_t stride, int64_t top, int64_t left, int64_t height, int64_t width,
@@ -44,17 +44,18 @@ Tensor convolve(Call& call, const Tensor& x, const Tensor& weight, const Optiona
                         strides[transposed ? 1 : 0]};
   const void* shift = bias ? call.read(*bias, {outputs}, ScalarType::Float) : nullptr;
   Tensor y = into ? *into : call.empty_image(out, ScalarType::Float);
-  const Conv args{in,
-                  out,
-                  stride,
-                  top,
-                  left,
-                  transposed,
-                  read_floats(call, x, in),
-                  filters,
-                  static_cast<const float*>(shift),
-                  data_or_null<float>(y),
-                  epilogue(out)};
+  Conv args{in,
+            out,
+            stride,
+            top,
+            left,
+            transposed,
+            read_floats(call, x, in),
+            filters,
+            static_cast<const float*>(shift),
+            data_or_null<float>(y),
+            epilogue(out)};
+  args.accumulates = into && !args.epilogue;
   switch (algorithm) {
     case kDirect:
       launch(DirectConv{args}, call);
@@ -81,6 +82,19 @@ Tensor conv(const Tensor& x, const Tensor& weight, Optional bias, int64_t stride
   Call call(x);
   return convolve(call, x, weight, bias, stride, top, left, height, width, transposed, algorithm,
                   [](const ImageShape&) { return nullptr; });
+}
+
+// Adds to `total` the gradient of a direct convolution's input.
+void add_conv_gradient(Tensor total, const Tensor& grad, const Tensor& weight, int64_t stride,
+                       int64_t top, int64_t left) {
+  Call call(grad);
+  const ImageShape shape = image_shape(total);
+  const auto check = [&](const ImageShape& out) {
+    require(read_floats(call, total, out) == total.data_ptr(), "total is not channels-last");
+    return nullptr;
+  };
+  convolve(call, grad, weight, std::nullopt, stride, top, left, shape.height, shape.width, true,
+           kDirect, check, total);
 }
 
 // `conv` and then `norm_act`, outside training and with no pooling. The result is written once.
@@ -142,6 +156,7 @@ Tensor wide_winograd_weight_grad(const Tensor& x, const Tensor& grad_y) {
 
 RDFML_IMPLEMENT(m) {
   m.impl("conv", TORCH_BOX(&conv));
+  m.impl("add_conv_gradient", TORCH_BOX(&add_conv_gradient));
   m.impl("conv_norm_act", TORCH_BOX(&conv_norm_act<false>));
   m.impl("conv_norm_act_into", TORCH_BOX(&conv_norm_act_into));
   m.impl("wide_winograd_weight_grad", TORCH_BOX(&wide_winograd_weight_grad));

@@ -37,6 +37,9 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
       "conv(Tensor x, Tensor weight, Tensor? bias, int stride, int top, int left, int height, "
       "int width, bool transposed, int algorithm) -> Tensor");
   m.def(
+      "add_conv_gradient(Tensor(a!) total, Tensor grad, Tensor weight, int stride, int top, int "
+      "left) -> ()");
+  m.def(
       "conv_norm_act(Tensor x, Tensor weight, Tensor? bias, int stride, int top, int left, "
       "int height, int width, int algorithm, Tensor? residual, Tensor? gain, Tensor? shift, "
       "Tensor mean, Tensor var, float eps, float slope, float cap, bool smooth) -> Tensor");

@@ -37,6 +37,7 @@ struct Conv {
   const float* bias;  // or null
   float* y;
   const Epilogue* epilogue;  // or null. Only the direct and depthwise kernels take one.
+  bool accumulates = false;  // Whether the sums start from y. Only the direct kernel can.
 };
 
 // Any shape. Products with the padding are skipped, which are most of those on a tiny map.

@@ -121,15 +121,16 @@ __attribute__((noinline)) void multiply(const Geometry& g, const std::vector<Pix
                                         const Block block) {
   const int64_t input = block.inputs.begin, depth = block.inputs.end - input;
   const bool finishes = g.epilogue && block.inputs.end == g.in.channels;
+  const bool continues = input > 0 || g.accumulates;
   for (const Pixels& pixels : groups) {
-    if (input > 0 && !finishes && pixels.down->count * pixels.across->count == 0) continue;
+    if (continues && !finishes && pixels.down->count * pixels.across->count == 0) continue;
     const float* panel = block.packed;
     for (int64_t o = block.outputs.begin; o < block.outputs.end;
          o += kPanel, panel += block.pitch) {
       const int64_t outputs = Whole ? kPanel : block.outputs.end - o;
       Sums tile;
       tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
-        const float* from = input > 0 ? pixels.y[row] : g.bias;
+        const float* from = continues ? pixels.y[row] : g.bias;
         sum = from ? load(from + o + c, outputs - c) : V{};
       });
       g.each_tap(*pixels.down, *pixels.across, [&](int64_t tap, int64_t at) RDFML_INLINE_LAMBDA {
@@ -155,10 +156,7 @@ void pack_and_multiply(const Geometry& g, const std::vector<Pixels>& groups, Int
   const int64_t depth = inputs.end - inputs.begin, pitch = g.filters.taps() * tap_pitch(depth);
   const int64_t count = outputs.end - outputs.begin, rest = count % kPanel;
   float* packed = thread_workspace(ceil_div(count, kPanel) * pitch);
-  for (int64_t o = 0; o < count; o += kPanel) {
-    pack(g.filters, inputs.begin, depth, outputs.begin + o, lesser(kPanel, count - o),
-         packed + o / kPanel * pitch);
-  }
+  pack(g.filters, inputs.begin, depth, outputs.begin, count, packed);
   const int64_t split = outputs.end - rest;
   if (count > rest) {
     multiply<Tile<kPanelVectors>, true>(g, groups, {packed, pitch, inputs, {outputs.begin, split}});

@@ -115,18 +115,19 @@ RDFML_INLINE int64_t tap_pitch(int64_t depth) {
   return depth * kPanel + 16;
 }
 
-// Fills to[tap][input][output] for `depth` inputs and at most a panel of outputs.
+// Fills to[panel][tap][input][output] for `depth` inputs.
 static inline void pack(const Filters& f, int64_t first_input, int64_t depth, int64_t first_output,
                         int64_t outputs, float* to) {
   const int64_t taps = f.taps(), pitch = tap_pitch(depth);
   const float* block = f.data + first_input * f.input_stride + first_output * f.output_stride;
+  const auto column = [&](int64_t o) { return to + o / kPanel * taps * pitch + o % kPanel; };
   if (f.output_stride == 1) {
     for (int64_t k = 0; k < depth; ++k) {
       for (int64_t tap = 0; tap < taps; ++tap) {
         const float* from = block + k * f.input_stride + tap * f.tap_stride;
         for_each_vector<float>(outputs, [&](int64_t o, int64_t n) RDFML_INLINE_LAMBDA {
           __builtin_prefetch(from + o + 8 * f.input_stride, 0, 2);
-          store(to + tap * pitch + k * kPanel + o, load(from + o, n), kWidth);
+          store(column(o) + tap * pitch + k * kPanel, load(from + o, n), kWidth);
         });
       }
     }
@@ -139,7 +140,7 @@ static inline void pack(const Filters& f, int64_t first_input, int64_t depth, in
     for (int64_t o = 0; o < outputs; o += kWidth) {
       const float* from =
           block + o * f.output_stride + run * (by_tap ? f.tap_stride : f.input_stride);
-      float* next = to + o + run * (by_tap ? pitch : kPanel);
+      float* next = column(o) + run * (by_tap ? pitch : kPanel);
       const int64_t step = by_tap ? kPanel : pitch;
       int64_t left = whole ? taps : -1;
       across_outputs(f, from, outputs - o, length, [&](V v) RDFML_INLINE_LAMBDA {

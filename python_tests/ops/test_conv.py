@@ -113,6 +113,8 @@ GENERAL = [
     ("direct", (1, 5, 6, 8), 2, (1, 7), 1, (2, 3), 1),
     ("direct", (2, 6, 11, 9), 33, (5, 5), 3, (0, 4), 1),
     ("direct", (2, 300, 3, 3), 530, (1, 1), 1, (0, 0), 1),
+    ("direct", (2, 8, 5, 5), 600, (1, 1), 2, (0, 0), 1),
+    ("direct", (1, 600, 3, 3), 8, (3, 3), 1, (3, 3), 1),
     ("depthwise", (2, 147, 7, 6), 147, (3, 3), 1, (1, 1), 147),
     ("depthwise", (3, 32, 8, 9), 32, (5, 5), 2, (2, 2), 32),
     ("stem", (3, 3, 20, 17), 64, (7, 7), 2, (3, 3), 1),
@@ -160,6 +162,16 @@ class TestGeneral:
         exact = second(definition, *(t.double() for t in tensors))
         for pair in zip(second(op, *tensors), exact, strict=True):
             assert_near(*pair)
+
+    def test_a_gradient_can_be_added_to_another(self, parts, case):
+        _, definition, (x, weight, bias) = parts
+        geometry = Geometry((case[4],) * 2, case[5], groups=case[6])
+        y = definition(x, weight, bias)
+        grad, total = (torch.randn_like(t, memory_format=torch.channels_last) for t in (y, x))
+        expected = total + torch.autograd.grad(y, x, grad)[0]
+        kernel = choose_kernel(x, weight, bias, geometry)
+        kernel.add_input_gradient(total, grad, weight.detach(), geometry)
+        assert_near(total, expected)
 
     def test_gradients_depend_on_neither_threads_nor_batch(self, parts):
         op, _, (x, *weights) = parts

@@ -211,6 +211,8 @@ def test_opcheck(layout, device):
         residual = laid_out(torch.rand(len(last), 5, 3, 3), "channels-last")
         layer = calls["conv_norm_act"]
         calls["conv_norm_act_into"] = *layer[:9], residual, *layer[10:]
+        total = laid_out(torch.rand(2, 5, 11, 12), "channels-last")
+        calls["add_conv_gradient"] = total, last, torch.rand(4, 5, 3, 3), 2, 1, 1
         calls["wide_winograd_weight_grad"] = wide, wide
         calls["thin_conv"] = last, torch.rand(3, 4, 3, 3)
         calls["winograd"] = wide, torch.rand(3, 3, 32, 64), None, 1

@@ -64,6 +64,11 @@ class Kernel:
         unread = channels_last_empty(weight, *shape)
         return _torch_gradient(grad, unread, weight, geometry, of=0)
 
+    def add_input_gradient(
+        self, total: Tensor, grad: Tensor, weight: Tensor, geometry: Geometry
+    ) -> None:
+        total.add_(self.input_gradient(grad, weight, total.shape, geometry))
+
     def weight_gradient(self, x: Tensor, grad: Tensor, shape: Shape, geometry: Geometry) -> Tensor:
         if geometry.skips_pixels(shape):
             # oneDNN overruns a buffer when it gathers these pixels from few channels itself.
@@ -95,6 +100,15 @@ class _General(Kernel):
     ) -> Tensor:
         sizes = geometry.stride[0], *geometry.padding, *shape[2:]
         return kernels.conv.default(grad, weight, None, *sizes, True, self.algorithm)
+
+
+class _Direct(_General):
+    def add_input_gradient(
+        self, total: Tensor, grad: Tensor, weight: Tensor, geometry: Geometry
+    ) -> None:
+        kernels.add_conv_gradient.default(
+            total, grad, weight, geometry.stride[0], *geometry.padding
+        )
 
 
 class _Stem(_General):
@@ -173,7 +187,7 @@ class _Thin(Kernel):
 
 
 TORCH = Kernel()
-DIRECT = _General("direct", _DIRECT)
+DIRECT = _Direct("direct", _DIRECT)
 DEPTHWISE = _General("depthwise", _DEPTHWISE)
 STEM = _Stem("stem", _STEM_GRADIENT)
 WIDE_WINOGRAD = _WideWinograd("wide Winograd", _WIDE_WINOGRAD)
@@ -197,6 +211,13 @@ def _conv_shape(
 ) -> Tensor:
     channels = x.shape[1] if algorithm == _DEPTHWISE else weight.shape[int(transposed)]
     return channels_last_empty(x, x.shape[0], channels, height, width)
+
+
+@register_fake("add_conv_gradient")
+def _no_shape(
+    total: Tensor, grad: Tensor, weight: Tensor, stride: int, top: int, left: int
+) -> None:
+    return None
 
 
 @register_fake("wide_winograd_weight_grad")

@@ -143,7 +143,9 @@ class _Gradients:
         self._given = set(map(id, tensors))
 
     def _is_spare(self, grad: Tensor | None) -> bool:
-        return not self.plain and id(grad) not in self._given
+        if self.plain or grad is None or id(grad) in self._given:
+            return False
+        return grad.is_contiguous(memory_format=torch.channels_last)
 
     def add(self, number: int, grad: Tensor | None) -> None:
         if grad is None:
@@ -167,8 +169,10 @@ class _Gradients:
     def through_convolution(self, layer: Layer, weight: Tensor) -> None:
         if (grad := self.of_maps.pop(_CONVOLVED, None)) is None:
             return
+        kernel, geometry, total = layer.kernel, layer.geometry, self.of_maps.get(layer.source)
         if self.plain:
-            grad = Passes(layer, grad).input_gradient(grad, weight, layer.shape)
+            self.add(layer.source, Passes(layer, grad).input_gradient(grad, weight, layer.shape))
+        elif total is not None and self._is_spare(total):
+            kernel.add_input_gradient(total, grad, weight, geometry)
         else:
-            grad = layer.kernel.input_gradient(grad, weight, layer.shape, layer.geometry)
-        self.add(layer.source, grad)
+            self.add(layer.source, kernel.input_gradient(grad, weight, layer.shape, geometry))
