@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/epilogue.h"
 #include "cpu/gemm.h"
-#include "cpu/norm.h"
+#include "cpu/sparse_conv.h"
 
 namespace rdfml::RDFML_ISA {
 namespace {
@@ -100,14 +101,6 @@ std::vector<Pixels> group_pixels(const Geometry& g, int64_t begin, int64_t end) 
   return groups;
 }
 
-// What the epilogue makes of the sum of n channels from `c` on, for the pixel at `y`.
-RDFML_INLINE V finished(const Conv& a, V sum, const float* y, int64_t c, int64_t n) {
-  const Epilogue& e = *a.epilogue;
-  V z = norm_at(e.table, a.out.channels, c, n)(sum);
-  if (e.residual) z += load(e.residual + (y - a.y) + c, n);
-  return e.smooth ? z * sigmoid(z) : e.act(z);
-}
-
 // A block of the weight, packed as one panel after another.
 struct Block {
   const float* packed;
@@ -198,6 +191,7 @@ __attribute__((noinline)) void filter_channels(const Geometry& g, const std::vec
 
 template <>
 void run(const DirectConv& a, Context&) {
+  if (convolve_if_sparse(a)) return;
   const Geometry g(a);
   const int64_t taps = a.filters.taps(), panels = ceil_div(a.out.channels, kPanel);
   const int64_t most = greater(16, kPackedFloats / (taps * kPanel));

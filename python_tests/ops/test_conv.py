@@ -213,3 +213,38 @@ def test_an_epilogue_gives_the_bits_of_a_pass_of_its_own(case):
     found = conv_norm_act(pending, norm, residual, Tail(slope=0.0), reuse=True)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     assert (found is residual) == (weight[0].numel() <= 512)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("before", "after", "side", "stride"), [(64, 64, 6, 1), (192, 128, 21, 1), (128, 192, 13, 2)]
+)
+def test_skipping_zeros_changes_no_value(before, after, side, stride, threads):
+    """The first image is half zeros. With the others, the batch is too dense to skip any."""
+    geometry, sides = Geometry((stride,) * 2), [-(-side // stride)] * 2
+    x, grad, residual, total = (
+        torch.randn(5, *shape).contiguous(memory_format=torch.channels_last)
+        for shape in ((before, side, side), (after, *sides), (after, *sides), (before, side, side))
+    )
+    weight, bias = torch.randn(after, before, 1, 1), torch.randn(after)
+    x[0], grad[0], norm = x[0].relu(), grad[0].relu(), BatchNorm(*torch.rand(4, after))
+    x[0, 5, 0, 0], weight[-1, -1] = torch.nan, torch.inf
+    kernel = choose_kernel(x, weight, bias, geometry)
+
+    def first_of(count):
+        pending = PendingConv(kernel, x[:count], weight, bias, geometry)
+        added = total[:count].clone()
+        kernel.add_input_gradient(added, grad[:count], weight, geometry)
+        ending = norm, residual[:count].clone(), Tail(slope=0.1)
+        results = convolve(*pending), conv_norm_act(pending, *ending, reuse=True), added
+        return [result[0] for result in results]
+
+    dense = first_of(5)
+    torch.set_num_threads(threads)
+    try:
+        torch.testing.assert_close(first_of(1), dense, rtol=0, atol=0, equal_nan=True)
+    finally:
+        torch.set_num_threads(1)
+    expected = F.conv2d(x[:1], weight, bias, stride)[0]
+    torch.testing.assert_close(dense[0], expected, rtol=1e-4, atol=1e-4, equal_nan=True)
