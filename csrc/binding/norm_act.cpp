@@ -21,10 +21,12 @@ NormActLayer layer_of(DType dtype, const ImageShape& in, double slope, double ca
 }
 
 // y, the codes, the table and the moments. What was not asked for is empty.
+// With `into`, y is written there and not returned. Without pooling, that may be x or the residual.
 std::tuple<Tensor, Tensor, Tensor, Tensor> norm_act(
     const Tensor& x, Optional residual, Optional weight, Optional bias, Optional running_mean,
     Optional running_var, bool training, double momentum, double eps, double slope, double cap,
-    int64_t window, int64_t padding, bool smooth, bool average, bool with_codes, bool with_stats) {
+    int64_t window, int64_t padding, bool smooth, bool average, bool with_codes, bool with_stats,
+    Optional into) {
   Call call(x);
   const NormActLayer layer =
       layer_of(dtype_of(x), image_shape(x), slope, cap, window, padding, smooth, average);
@@ -41,17 +43,21 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> norm_act(
     require(!tensor || tensor->is_contiguous(), "running statistics must be contiguous");
     return const_cast<void*>(per_channel(tensor));
   };
-  Tensor y = call.empty_image(layer.out, type), table = call.empty({kNormFields, channels}, acc);
+  require(!into || call.read_image(*into, layer.out, type) == into->data_ptr(),
+          "into is not channels-last");
+  Tensor y = call.empty_image(into ? ImageShape{} : layer.out, type);
+  Tensor table = call.empty({kNormFields, channels}, acc);
   Tensor codes = call.empty_image(with_codes ? layer.out : ImageShape{}, ScalarType::Byte);
   Tensor stats = call.empty({2, training || with_stats ? channels : 0}, ScalarType::Double);
   const void* input = call.read_image(x, layer.in, type);
   double* moments = data_or_null<double>(stats);
   if (training) launch(Moments{layer.dtype, layer.in.by_channel(), input, moments}, call);
-  launch(NormAct{layer, input, residual ? call.read_image(*residual, layer.in, type) : nullptr,
-                 per_channel(weight), per_channel(bias), running(running_mean),
-                 running(running_var), training ? moments : nullptr, momentum, eps, y.data_ptr(),
-                 table.data_ptr(), data_or_null<uint8_t>(codes), training ? nullptr : moments},
-         call);
+  launch(
+      NormAct{layer, input, residual ? call.read_image(*residual, layer.in, type) : nullptr,
+              per_channel(weight), per_channel(bias), running(running_mean), running(running_var),
+              training ? moments : nullptr, momentum, eps, into.value_or(y).data_ptr(),
+              table.data_ptr(), data_or_null<uint8_t>(codes), training ? nullptr : moments},
+      call);
   return {y, codes, table, stats};
 }
 

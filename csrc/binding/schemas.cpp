@@ -11,7 +11,8 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
       "norm_act(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, bool training, float momentum, "
       "float eps, float slope, float cap, int window, int padding, bool smooth, bool average, "
-      "bool with_codes, bool with_stats) -> (Tensor, Tensor, Tensor, Tensor)");
+      "bool with_codes, bool with_stats, Tensor(c!)? into=None) -> (Tensor, Tensor, Tensor, "
+      "Tensor)");
   m.def(
       "norm_act_backward(Tensor grad_y, Tensor? codes, Tensor table, Tensor? x, Tensor? stats, "
       "Tensor? grad_stats, int height, int width, bool training, float slope, float cap, "

@@ -11,15 +11,16 @@ constexpr int kWidth = kLanes<float>;
 // Three quarters of the registers hold sums, and the rest a row of the panel and a factor.
 constexpr int kTileRows = 6, kPanelVectors = kRegisters / 8, kPanel = kPanelVectors * kWidth;
 
-template <int Vectors>
+template <int Vectors, int Rows = kTileRows>
 struct Tile {
-  V sums[kTileRows][Vectors];
+  static constexpr int kVectors = Vectors, kRows = Rows;
+  V sums[Rows][Vectors];
 
   // Calls body(sum, row, column) for each vector.
   template <class F>
   RDFML_INLINE void each(const F& body) {
 #pragma GCC unroll 24
-    for (int i = 0; i < kTileRows * Vectors; ++i) {
+    for (int i = 0; i < Rows * Vectors; ++i) {
       body(sums[i / Vectors][i % Vectors], i / Vectors, i % Vectors * kWidth);
     }
   }
@@ -47,22 +48,26 @@ RDFML_INLINE void with_tile(int64_t columns, const F& body) {
   body(Tile<Vectors>{});
 }
 
-// c (+)= a b, where a[i][k] lies at a + i * a_row + k * a_inner, and b and c are panels. Inlined,
-// it would lose registers to its caller.
+// c (+)= a b, where a[i][k] lies at a + i * a_row + k * a_inner, and b is a panel. Rows of c are
+// written up to a whole tile. Inlined, this would lose registers to its caller.
 template <class Sums>
 static __attribute__((noinline)) void multiply(const float* a, int64_t a_row, int64_t a_inner,
                                                const float* b, float* c, int64_t rows,
                                                int64_t depth, bool add, int64_t c_row = kPanel) {
-  for (int64_t first = 0; first < rows; first += kTileRows, c += kTileRows * c_row) {
-    const float* left[kTileRows];
-    for (int i = 0; i < kTileRows; ++i) left[i] = a + lesser(first + i, rows - 1) * a_row;
-    Sums tile;
+  int64_t first = 0;
+  const auto next = [&](auto tile) RDFML_INLINE_LAMBDA {
+    const float* left[tile.kRows];
+    for (int i = 0; i < tile.kRows; ++i) left[i] = a + lesser(first + i, rows - 1) * a_row;
     tile.each([&](V& sum, int i, int j)
                   RDFML_INLINE_LAMBDA { sum = add ? load(c + i * c_row + j, kWidth) : V{}; });
     tile.add([&](int i, int64_t k) RDFML_INLINE_LAMBDA { return left[i][k * a_inner]; }, b, depth);
     tile.each([&](V& sum, int i, int j)
                   RDFML_INLINE_LAMBDA { store(c + i * c_row + j, sum, kWidth); });
-  }
+    first += tile.kRows, c += tile.kRows * c_row;
+  };
+  // Up to two shorter tiles at the end waste at most one row.
+  for (int64_t left; (left = rows - first) > 8 || left == 5 || left == 6;) next(Sums{});
+  while (first < rows) next(Tile<Sums::kVectors, 4>{});
 }
 
 template <int First, int... I>

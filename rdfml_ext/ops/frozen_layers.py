@@ -26,21 +26,21 @@ class Layer(NamedTuple):
 
     Attributes:
         source, residual, result: The numbers of its maps.
-        frees: Those of the maps that nothing needs after it.
         shape: That of the source.
-        reuse: As for `conv_norm_act`.
+        frees: The numbers of the maps that nothing needs after it.
+        reuse: Whether the result may be written over the residual, which is then not the source.
     """
 
     source: int
     residual: int | None
     result: int
-    frees: list[int]
     shape: Shape
     kernel: Kernel
     geometry: Geometry
     norm: norm_act.Settings
     with_stats: bool
-    reuse: bool
+    frees: Sequence[int] = ()
+    reuse: bool = False
 
 
 class Weights(NamedTuple):
@@ -86,11 +86,13 @@ def _infer(layer: Layer, weights: Weights, maps: Maps) -> Tensor | None:
 def _record(layer: Layer, weights: Weights, maps: Maps) -> norm_act.Saved:
     weight, bias, norm = weights
     x = layer.kernel.forward(maps[layer.source], weight, bias, layer.geometry)
+    x = x.contiguous(memory_format=torch.channels_last)
     residual = None if layer.residual is None else maps[layer.residual]
     for number in layer.frees:
         maps.pop(number, None)
+    spare = [x, residual] if layer.reuse and residual is not None else [x]
     maps[layer.result], _, saved = norm_act.forward(
-        x, norm, residual, layer.norm.tail, layer.with_stats, for_affine=False
+        x, norm, residual, layer.norm.tail, layer.with_stats, for_affine=False, spare=spare
     )
     return saved
 

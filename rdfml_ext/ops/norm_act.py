@@ -1,6 +1,7 @@
 """BatchNorm, a residual addition, an activation and pooling, in one pass each way."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -124,15 +125,22 @@ def forward(
     tail: Tail,
     with_stats: bool,
     for_affine: bool,
+    spare: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Saved]:
-    """`norm_act` outside autograd, and what `backward` will need."""
+    """`norm_act` outside autograd, and what `backward` will need.
+
+    Args:
+        spare: Those of `x` and the residual, channels-last, that the result may be written over.
+    """
     with_stats = with_stats or norm.training
     keep_x = with_stats or tail.needs_input or for_affine
     with_codes = tail.window > 1 or (tail.activates and (residual is not None or not keep_x))
     with_codes &= not tail.needs_input
+    spare = [own for own in spare if tail.window == 1 and not (keep_x and own is x)][:1]
     y, codes, table, stats = kernels.norm_act.default(
-        x, residual, *norm, *tail, with_codes, with_stats
+        x, residual, *norm, *tail, with_codes, with_stats, *spare
     )
+    y = spare[0] if spare else y
     kept = x if keep_x else None, codes if with_codes else None, table
     return y, stats, Saved(*kept, stats if with_stats else None, norm.weight, norm.bias)
 
@@ -262,10 +270,11 @@ def _forward_shapes(
     average: bool,
     with_codes: bool,
     with_stats: bool,
+    into: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     shape = Tail(window=window, padding=padding).shape(x.shape)
     return (
-        channels_last_empty(x, *shape),
+        channels_last_empty(x, *(shape if into is None else [0] * 4)),
         channels_last_empty(x, *(shape if with_codes else [0] * 4), dtype=torch.uint8),
         x.new_empty((4, shape[1]), dtype=acc_dtype(x)),
         x.new_empty((2, shape[1] if training or with_stats else 0), dtype=torch.float64),

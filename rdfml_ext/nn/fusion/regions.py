@@ -153,14 +153,15 @@ class Region(NamedTuple):
             maps = [made[value] if value in made else frame.held(value) for value in unit.maps]
             if (layer := _layer(unit, unit.weights(frame), maps, layout)) is None:
                 break
+            ending = [v for v in unit.maps if self.last_use.get(v) in (unit.stage, unit.stage + 1)]
+            residual = unit.norm.chain.residual
+            is_spare = residual in made and residual in ending and residual is not unit.maps[0]
+            frees, reuse = [value.index for value in ending], is_spare or unit.conv.reuse
             inputs += outer
-            layers.append(layer)
+            layers.append(layer._replace(frees=frees, reuse=reuse))
             stand_ins.append(x.new_empty(()).expand(layer.norm.shape))
             result = x.new_empty((), requires_grad=needs_grad(x))
             made[unit.result] = result.expand(layer.norm.tail.shape(layer.norm.shape))
-        for unit, layer in zip(self.units, layers, strict=False):
-            ends = unit.stage, unit.stage + 1
-            layer.frees.extend(v.index for v in unit.maps if self.last_use.get(v) in ends)
         seen = [_describe(frame, value) for value in sees]
         return _Recipe(sees, seen, layout, inputs, layers, stand_ins)
 
@@ -198,11 +199,9 @@ def _layer(
         source=unit.conv.parts.x.index,
         residual=None if chain.residual is None else chain.residual.index,
         result=unit.result.index,
-        frees=[],
         shape=x.shape,
         kernel=kernel,
         geometry=geometry,
         norm=Settings(shape, False, norm.eps, chain.tail),
         with_stats=bool(unit.norm.measures),
-        reuse=unit.conv.reuse,
     )
