@@ -200,7 +200,8 @@ void run(const DirectConv& a, Context&) {
   const int64_t step = ceil_div(ceil_div(a.in.channels, blocks), 16) * 16;
   // With few inputs, several panels are packed at once. A pixel is then written in one sweep.
   const int64_t sweep = kPanel * greater(1, most / step);
-  const int64_t least = lesser(g.lines(), ceil_div(a.out.pixels(), kChunkPixels));
+  const int64_t uses = a.transposed ? a.in.pixels() : a.out.pixels();  // of each weight
+  const int64_t least = lesser(g.lines(), ceil_div(uses, kChunkPixels));
   const int64_t chunks = even_parts(least, g.lines(), panels);
   const int64_t parts = even_parts(1, panels, chunks);
   const int64_t cost = a.out.pixels() / chunks * taps * a.in.channels * (panels / parts);
