@@ -4,6 +4,7 @@ The batch size never has a say in the choice, so an image's result does not depe
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from rdfml_ext.ops.conv_kernels import SAME, THIN_CHANNELS, TORCH, Geometry, Ker
 
 _HAS_AMX = cpu_has_amx()  # Its bfloat16 tiles outrun any vector kernel.
 _STEM_CHANNELS = 4
+
+Arrange = Callable[[Tensor], Tensor]
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
@@ -102,9 +105,19 @@ def _packed(images: Tensor) -> Tensor:
 
 
 def convolve(
-    kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+    kernel: Kernel,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    arrange: Arrange | None = None,
 ) -> Tensor:
-    """Run a kernel under autocast and autograd. With frozen weights, nothing of `x` is kept."""
+    """Run a kernel under autocast and autograd. With frozen weights, nothing of `x` is kept.
+
+    Args:
+        arrange: Lays out the weight's gradient. A node of its own for that would hold a second
+            copy of the gradient throughout a second derivative.
+    """
     dtype = _compute_type(x)
     weight_type = kernel.weight_type(dtype)
     if x.dtype != dtype or weight.dtype != weight_type:
@@ -112,7 +125,7 @@ def convolve(
         weight = weight.to(weight_type)
         bias = None if bias is None else bias.to(weight_type)
     if needs_grad(x, weight, bias):
-        return _Conv.apply(_packed(x), weight, bias, kernel, geometry)
+        return _Conv.apply(_packed(x), weight, bias, kernel, geometry, arrange)
     return kernel.forward(_packed(x), weight, bias, geometry)
 
 
@@ -138,7 +151,7 @@ class Passes:
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         inputs = self.images(x), self._weight(weight, x), None
         if self.recorded:
-            return _Conv.apply(*inputs, self.kernel, self.geometry)
+            return _Conv.apply(*inputs, self.kernel, self.geometry, None)
         return self.kernel.forward(*inputs, self.geometry)
 
     def input_gradient(self, grad: Tensor, weight: Tensor, shape: Shape) -> Tensor:
@@ -157,10 +170,16 @@ class Passes:
 class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, kernel: Kernel, geometry: Geometry
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        kernel: Kernel,
+        geometry: Geometry,
+        arrange: Arrange | None,
     ) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        ctx.shape = x.shape
+        ctx.shape, ctx.arrange = x.shape, arrange
         ctx.kernel, ctx.geometry = kernel, geometry
         return kernel.forward(x, weight, bias, geometry)
 
@@ -170,13 +189,11 @@ class _Conv(torch.autograd.Function):
         for_x, for_weight, for_bias, *_ = wanted_gradients(ctx)
         passes = Passes(ctx, grad)
         grad = passes.images(grad)
-        return (
-            passes.input_gradient(grad, weight, ctx.shape) if for_x else None,
-            passes.weight_gradient(x, grad, weight.shape) if for_weight else None,
-            grad.sum((0, 2, 3)) if for_bias else None,
-            None,
-            None,
-        )
+        grad_x = passes.input_gradient(grad, weight, ctx.shape) if for_x else None
+        grad_weight = passes.weight_gradient(x, grad, weight.shape) if for_weight else None
+        if for_weight and ctx.arrange is not None:
+            grad_weight = ctx.arrange(grad_weight)
+        return grad_x, grad_weight, grad.sum((0, 2, 3)) if for_bias else None, *[None] * 3
 
 
 class _InputGradient(torch.autograd.Function):

@@ -62,6 +62,10 @@ def suggested_layout(x: Tensor) -> torch.memory_format:
     return CHANNELS_LAST if _suggests_channels_last(x.shape, x.stride()) else CONTIGUOUS
 
 
+def gradient_in(layout: torch.memory_format, grad: Tensor) -> Tensor:
+    return grad if is_batched_gradient(grad) else laid_out(grad, layout)
+
+
 class _Entrance(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layout: torch.memory_format, packed: bool) -> Tensor:
@@ -70,7 +74,7 @@ class _Entrance(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad if is_batched_gradient(grad) else laid_out(grad, ctx.layout), None, None
+        return gradient_in(ctx.layout, grad), None, None
 
 
 def with_gradient_in(layout: torch.memory_format, x: Tensor, packed: bool = False) -> Tensor:

@@ -1,5 +1,6 @@
 """The steps of a plan. Each looks at its tensors as it runs, and leaves to PyTorch what it must."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +14,7 @@ from rdfml_ext.nn.fusion.layout import (
     CONTIGUOUS,
     Frame,
     entering,
+    gradient_in,
     has_layout,
     is_ambiguous,
     is_images,
@@ -118,12 +120,11 @@ class Convolve(NamedTuple):
             pending = PendingConv(kernel, x, weight, bias, geometry)
             if self.then.run_as_epilogue(frame, pending, layout, self.reuse):
                 return
-        if weight.requires_grad and torch.is_grad_enabled():
-            weight = with_gradient_in(layout, weight)
         if kernel is None:
+            weight = with_gradient_in(layout, weight) if needs_grad(weight) else weight
             y = torch.conv2d(x, weight, bias, *geometry)
         else:
-            y = convolve(kernel, x, weight, bias, geometry)
+            y = convolve(kernel, x, weight, bias, geometry, functools.partial(gradient_in, layout))
         frame.put(self.call.result, y, layout)
 
     def layout(self, frame: Frame, x: Tensor, weight: Tensor) -> torch.memory_format:
