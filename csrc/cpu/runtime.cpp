@@ -2,6 +2,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <atomic>
 #include <vector>
 
 #include "common/bn_stats.h"
@@ -15,10 +16,30 @@
 
 namespace rdfml {
 
+// Each thread begins with its own share, whose data it is likely to have in its cache, and then
+// helps its neighbours. Cores differ in speed, by design or because other programs share them.
 void parallel_ranges(int64_t tasks, int64_t grain, RangeFunction function, const void* closure) {
-  if (tasks <= grain) return function(closure, 0, tasks);
-  torch::stable::parallel_for(0, tasks, grain,
-                              [=](int64_t begin, int64_t end) { function(closure, begin, end); });
+  constexpr int64_t kStepsPerShare = 16, kMostShares = 8;
+  const int64_t threads = tasks > grain ? lesser(thread_count(), ceil_div(tasks, grain)) : 1;
+  if (threads == 1) return function(closure, 0, tasks);
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  std::vector<Share> shares(threads);
+  for (int64_t i = 0; i < threads; ++i) {
+    shares[i].next.store(tasks * i / threads, std::memory_order_relaxed);
+    shares[i].end = tasks * (i + 1) / threads;
+  }
+  const int64_t step = greater(ceil_div(grain, 2), tasks / threads / kStepsPerShare);
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t own, int64_t end) {
+    for (int64_t i = own; i < lesser(own + threads, end - 1 + kMostShares); ++i) {
+      Share& share = shares[i % threads];
+      for (int64_t at; (at = share.next.fetch_add(step, std::memory_order_relaxed)) < share.end;) {
+        function(closure, at, lesser(at + step, share.end));
+      }
+    }
+  });
 }
 
 int64_t thread_count() {

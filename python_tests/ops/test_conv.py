@@ -190,6 +190,23 @@ class TestGeneral:
         assert torch.equal(first[-1:], gradient(slice(-1, None)))
 
 
+@pytest.mark.parametrize("threads", [2, 3, 11])
+def test_threads_that_help_each_other_do_each_task_once(threads):
+    grad, total = (
+        torch.randn(9, channels, 50, 50).contiguous(memory_format=torch.channels_last)
+        for channels in (24, 40)
+    )
+    weight, expected = torch.randn(24, 40, 1, 1), total.clone()
+    kernel = choose_kernel(total, weight, None, Geometry())
+    kernel.add_input_gradient(expected, grad, weight, Geometry())
+    torch.set_num_threads(threads)
+    try:
+        kernel.add_input_gradient(total, grad, weight, Geometry())
+    finally:
+        torch.set_num_threads(1)
+    assert torch.equal(total, expected)
+
+
 @pytest.mark.usefixtures("isa")
 @pytest.mark.parametrize("case", [c for c in GENERAL if c[0] in ("direct", "depthwise")], ids=str)
 def test_an_epilogue_gives_the_bits_of_a_pass_of_its_own(case):
