@@ -101,6 +101,19 @@ std::vector<Pixels> group_pixels(const Geometry& g, int64_t begin, int64_t end) 
   return groups;
 }
 
+// The group whose memory to ask for meanwhile. A shallow layer would otherwise mostly wait for it.
+RDFML_INLINE const Pixels& after(const Pixels& pixels, const std::vector<Pixels>& groups) {
+  return &pixels == &groups.back() ? pixels : (&pixels)[1];
+}
+
+template <class Sums>
+RDFML_INLINE void store_tile(Sums& tile, float* const* y, int64_t first, int64_t channels) {
+  float* to[kTileRows];  // A store might otherwise change `y`, for all that the compiler knows.
+  for (int row = 0; row < kTileRows; ++row) to[row] = y[row] + first;
+  tile.each([&](V& sum, int row, int c)
+                RDFML_INLINE_LAMBDA { store(to[row] + c, sum, channels - c); });
+}
+
 // A block of the weight, packed as one panel after another.
 struct Block {
   const float* packed;
@@ -117,6 +130,7 @@ __attribute__((noinline)) void multiply(const Geometry& g, const std::vector<Pix
   const bool continues = input > 0 || g.accumulates;
   for (const Pixels& pixels : groups) {
     if (continues && !finishes && pixels.down->count * pixels.across->count == 0) continue;
+    const Pixels& next = after(pixels, groups);
     const float* panel = block.packed;
     for (int64_t o = block.outputs.begin; o < block.outputs.end;
          o += kPanel, panel += block.pitch) {
@@ -125,6 +139,7 @@ __attribute__((noinline)) void multiply(const Geometry& g, const std::vector<Pix
       tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
         const float* from = continues ? pixels.y[row] : g.bias;
         sum = from ? load(from + o + c, outputs - c) : V{};
+        __builtin_prefetch(next.y[row] + o + c, 0, 2);
       });
       g.each_tap(*pixels.down, *pixels.across, [&](int64_t tap, int64_t at) RDFML_INLINE_LAMBDA {
         const float* x[kTileRows];
@@ -132,13 +147,8 @@ __attribute__((noinline)) void multiply(const Geometry& g, const std::vector<Pix
         tile.add([&](int row, int64_t k) RDFML_INLINE_LAMBDA { return x[row][k]; },
                  panel + tap * tap_pitch(depth), depth);
       });
-      if (finishes) {
-        tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
-          sum = finished(g, sum, pixels.y[row], o + c, outputs - c);
-        });
-      }
-      tile.each([&](V& sum, int row, int c)
-                    RDFML_INLINE_LAMBDA { store(pixels.y[row] + o + c, sum, outputs - c); });
+      if (finishes) finish(g, tile, pixels.y, o, outputs);
+      store_tile(tile, pixels.y, o, outputs);
     }
   }
 }
@@ -166,23 +176,26 @@ __attribute__((noinline)) void filter_channels(const Geometry& g, const std::vec
                                                const Interval channels) {
   const float* bias = weights + g.filters.taps() * pitch;
   for (const Pixels& pixels : groups) {
+    const Pixels& next = after(pixels, groups);
+    const int64_t newest =
+        g.transposed ? 0 : g.in.pixel(0, next.down->count - 1, 0);  // of its rows
     for (int64_t first = channels.begin; first < channels.end; first += Vectors * kWidth) {
       const int64_t n = Whole ? kWidth : channels.end - first;
       Tile<Vectors> tile;
-      tile.each([&](V& sum, int, int c)
-                    RDFML_INLINE_LAMBDA { sum = load(bias + first + c, kWidth); });
+      tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
+        sum = load(bias + first + c, kWidth);
+        __builtin_prefetch(next.y[row] + first + c, 0, 2);
+        __builtin_prefetch(next.x[row] + newest + first + c, 0, 2);
+      });
       g.each_tap(*pixels.down, *pixels.across, [&](int64_t tap, int64_t at) RDFML_INLINE_LAMBDA {
         tile.each([&](V& sum, int row, int c) RDFML_INLINE_LAMBDA {
           sum += load(pixels.x[row] + at + first + c, n) *
                  load(weights + tap * pitch + first + c, kWidth);
         });
       });
-      if (g.epilogue) {
-        tile.each([&](V& sum, int row, int c)
-                      RDFML_INLINE_LAMBDA { sum = finished(g, sum, pixels.y[row], first + c, n); });
-      }
-      tile.each([&](V& sum, int row, int c)
-                    RDFML_INLINE_LAMBDA { store(pixels.y[row] + first + c, sum, n); });
+      const int64_t count = Whole ? Vectors * kWidth : n;
+      if (g.epilogue) finish(g, tile, pixels.y, first, count);
+      store_tile(tile, pixels.y, first, count);
     }
   }
 }
@@ -199,22 +212,20 @@ void run(const DirectConv& a, Context&) {
   const int64_t blocks = ceil_div(a.in.channels, a.transposed ? lesser(most, 512) : most);
   const int64_t step = ceil_div(ceil_div(a.in.channels, blocks), 16) * 16;
   // With few inputs, several panels are packed at once. A pixel is then written in one sweep.
-  const int64_t sweep = kPanel * greater(1, most / step);
+  const int64_t sweeps = ceil_div(panels, greater(1, most / step));
   const int64_t uses = a.transposed ? a.in.pixels() : a.out.pixels();  // of each weight
   const int64_t least = lesser(g.lines(), ceil_div(uses, kChunkPixels));
   const int64_t chunks = even_parts(least, g.lines(), panels);
-  const int64_t parts = even_parts(1, panels, chunks);
+  const int64_t parts = even_parts(sweeps, panels, chunks);
   const int64_t cost = a.out.pixels() / chunks * taps * a.in.channels * (panels / parts);
   parallel_for(chunks * parts, cost, [&](int64_t task) {
     const int64_t chunk = task / parts, part = task % parts;
-    const int64_t end = lesser(a.out.channels, panels * (part + 1) / parts * kPanel);
+    const Interval outputs{panels * part / parts * kPanel,
+                           lesser(a.out.channels, panels * (part + 1) / parts * kPanel)};
     const auto groups =
         group_pixels(g, g.lines() * chunk / chunks, g.lines() * (chunk + 1) / chunks);
-    for (int64_t output = panels * part / parts * kPanel; output < end; output += sweep) {
-      for (int64_t input = 0; input < a.in.channels; input += step) {
-        pack_and_multiply(g, groups, {input, lesser(a.in.channels, input + step)},
-                          {output, lesser(end, output + sweep)});
-      }
+    for (int64_t input = 0; input < a.in.channels; input += step) {
+      pack_and_multiply(g, groups, {input, lesser(a.in.channels, input + step)}, outputs);
     }
   });
 }

@@ -6,12 +6,32 @@
 
 namespace rdfml::RDFML_ISA {
 
-// What the epilogue makes of the sum of n channels from `c` on, for the pixel at `y`.
-RDFML_INLINE V finished(const Conv& a, V sum, const float* y, int64_t c, int64_t n) {
+// Applies the epilogue to a tile, which holds so many `channels` from `first` on of the pixels at
+// `y`. Each choice is made once for all of it, since a shallow layer has few other instructions.
+template <class Sums>
+RDFML_INLINE void finish(const Conv& a, Sums& tile, float* const* y, int64_t first,
+                         int64_t channels) {
   const Epilogue& e = *a.epilogue;
-  V z = norm_at(e.table, a.out.channels, c, n)(sum);
-  if (e.residual) z += load(e.residual + (y - a.y) + c, n);
-  return e.smooth ? z * sigmoid(z) : e.act(z);
+  tile.each([&](V& z, int, int c) RDFML_INLINE_LAMBDA {
+    z = norm_at(e.table, a.out.channels, first + c, channels - c)(z);
+  });
+  if (e.residual) {
+    tile.each([&](V& z, int row, int c) RDFML_INLINE_LAMBDA {
+      z += load(e.residual + (y[row] - a.y) + first + c, channels - c);
+    });
+  }
+  const auto apply = [&](const auto& f) RDFML_INLINE_LAMBDA {
+    tile.each([&](V& z, int, int) RDFML_INLINE_LAMBDA { z = f(z); });
+  };
+  if (e.smooth) return apply([](V z) RDFML_INLINE_LAMBDA { return z * sigmoid(z); });
+  if (e.act.cap < INFINITY) {
+    apply([cap = V{} + e.act.cap](V z) RDFML_INLINE_LAMBDA { return cap < z ? cap : z; });
+  }
+  if (e.act.slope == 0) {
+    apply([](V z) RDFML_INLINE_LAMBDA { return z <= 0 ? V{} : z; });
+  } else if (e.act.slope != 1) {
+    apply([slope = e.act.slope](V z) RDFML_INLINE_LAMBDA { return z <= 0 ? z * slope : z; });
+  }
 }
 
 }  // namespace rdfml::RDFML_ISA

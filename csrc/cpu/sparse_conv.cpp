@@ -83,7 +83,8 @@ __attribute__((noinline)) void multiply(const Conv& a, const Chunk chunk, const 
                         : a.accumulates ? y + output
                         : a.bias        ? a.bias + output
                                         : nullptr;
-    V sums[kVectors];
+    Tile<kVectors, 1> tile;
+    V* sums = tile.sums[0];
     each_vector([&](int v, int c, int64_t) RDFML_INLINE_LAMBDA {
       sums[v] = from ? load(from + c, kWidth) : V{};
       if (last && c % 16 == 0) __builtin_prefetch(y + 4 * a.out.channels + output + c, 1);
@@ -95,11 +96,7 @@ __attribute__((noinline)) void multiply(const Conv& a, const Chunk chunk, const 
       each_vector([&](int v, int, int64_t at)
                       RDFML_INLINE_LAMBDA { sums[v] += x[k] * load(row + at, kWidth); });
     }
-    if (last && a.epilogue) {
-      each_vector([&](int v, int c, int64_t) RDFML_INLINE_LAMBDA {
-        sums[v] = finished(a, sums[v], y, output + c, kWidth);
-      });
-    }
+    if (last && a.epilogue) finish(a, tile, &y, output, kOutputs);
     float* to = last ? y + output : kept;
     each_vector([&](int v, int c, int64_t) RDFML_INLINE_LAMBDA { store(to + c, sums[v], kWidth); });
   }

@@ -7,7 +7,8 @@
 
 namespace rdfml::RDFML_ISA {
 
-// Whether it ran. It does only where it would be the faster, and only in the build for AVX2.
+// Whether it ran. It does only where it would be the faster, and only in the build for AVX2. With
+// wider vectors a block of the weight outgrows L1, and nothing is gained.
 bool convolve_if_sparse(const Conv& a);
 
 }  // namespace rdfml::RDFML_ISA
