@@ -8,6 +8,7 @@ from torch import nn
 
 import rdfml_ext as rx
 from rdfml_ext.nn.outputs import first_tensor
+from rdfml_ext.ops._backend import instruction_set
 
 HUGGING_FACE = {
     "ResNet": {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 2]},
@@ -66,3 +67,17 @@ def test_values_and_gradients(name, device):
         assert (actual - expected).norm() <= (2e-2 if actual.dim() == 4 else 2e-4) * expected.norm()
     fused = [layer for layer, work in fast.explain(x).fused if work.startswith("BatchNorm")]
     assert len(set(fused)) == len(norms)
+
+
+@pytest.mark.usefixtures("native")
+@pytest.mark.skipif(instruction_set() == "baseline", reason="the kernel needs AVX2")
+@pytest.mark.parametrize("name", ["transformers:ViT", "timm:test_vit"])
+def test_a_transformer_takes_our_kernel_for_the_gradient_of_its_patches(name):
+    side = 160 if name.startswith("timm") else 32
+    model, x = build(name).eval().requires_grad_(False), torch.rand(2, 3, side, side)
+    fast = rx.nn.fuse(model)
+    assert [work for _, work in fast.explain(x.requires_grad_()).fused] == ["stem convolution"]
+    pairs = (value_and_gradient(network, x.detach(), False) for network in (fast, model))
+    for actual, expected in zip(*pairs, strict=True):
+        assert actual.stride() == expected.stride()
+        assert (actual - expected).norm() <= 1e-5 * expected.norm()

@@ -121,7 +121,7 @@ def _intercept(layers: list[nn.Module]) -> Iterator[None]:
 
 
 def _promising_layers(model: nn.Module) -> list[nn.Module]:
-    """The modules that hold a convolution or a BatchNorm. Empty for a model such as a ViT."""
+    """The modules that hold a convolution or a BatchNorm. Empty if all are 1x1 convolutions."""
     holds: dict[int, bool] = {}
     layers = []
 
@@ -137,7 +137,7 @@ def _promising_layers(model: nn.Module) -> list[nn.Module]:
 
     visit(model)
     gains = any(
-        layer.kernel_size > layer.stride
+        layer.kernel_size != (1, 1)
         if isinstance(layer, nn.Conv2d)
         else isinstance(layer, torch_internals.BatchNormBase)
         for layer in layers
