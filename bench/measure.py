@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 import platform
 import statistics
 import time
@@ -96,7 +97,7 @@ def speed_row(name: str, times: Mapping[str, Mapping[str, float]]) -> dict[str, 
 
 
 def peak_megabytes(work: Work, device: torch.device) -> float:
-    """The most that torch's allocator holds during one call, beyond what it held before."""
+    """The most that torch's allocator holds during one call, beyond the least that it had held."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -105,7 +106,9 @@ def peak_megabytes(work: Work, device: torch.device) -> float:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=0)) / 1e6
+    held = list(accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=0))
+    # The profiler sees an older tensor freed, as by `zero_grad`, only if it knows the address.
+    return max(map(operator.sub, held, accumulate(held, min))) / 1e6
 
 
 def table(rows: Sequence[Mapping[str, object]]) -> str:
