@@ -341,9 +341,10 @@ SUITES: dict[str, dict[str, Experiment]] = {
                 changes={"recovery.patches": patches},
                 budget=_FEW,
                 images="recovered",
-            )
+            ),
+            seeds=3,
         )
-        for patches in (8, 14)
+        for patches in (8, 10, 14)
     },
     "students": {
         "ResNet-18, frozen": Experiment(

@@ -1,4 +1,4 @@
-"""Peak memory against the size of a pool, and time against the number of ranks."""
+"""Peak memory against the size of a pool, and time against the number of ranks or of patches."""
 
 import argparse
 import os
@@ -6,13 +6,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
-from measure import machine, publish, table
+from builders import VIT
+from measure import Work, machine, publish, race, table
 
 import rdfml_ext as rx
+from rdfml_ext.ops._backend import retain_freed_memory
 
 
 def cost(ranks: int, *arguments: object) -> tuple[float, float]:
@@ -90,9 +94,25 @@ def ranks(folder: Path, data: Path) -> list[dict[str, object]]:
     ]
 
 
+def patches(*_: Path) -> list[dict[str, object]]:
+    """Distillation's recovery of ten images from ViT-tiny, whose own size is 14 patches a side."""
+    retain_freed_memory()
+    pool = rx.ModelPool([rx.Teacher.from_name(VIT)])
+
+    def recover(patches: int | None, fuse: str = "1") -> Work:
+        recovery = replace(rx.DistillationConfig().recovery, per_class=2, patches=patches)
+        switch = mock.patch.dict(os.environ, RDFML_AUTO_FUSE=fuse)
+        return switch(lambda: rx.recover_images(pool, recovery, device="cpu"))
+
+    work = {"14, unfused": recover(None, "0"), **{str(n): recover(n) for n in (14, 10, 8)}}
+    times = race(work, torch.device("cpu"), rounds=3, warm_up=1)
+    return [{"patches": name, "seconds": f"{t['median'] / 1e3:.1f}"} for name, t in times.items()]
+
+
 def main() -> None:
+    suites = {"memory": memory, "ranks": ranks, "patches": patches}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["memory", "ranks"])
+    parser.add_argument("what", choices=suites)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -102,7 +122,7 @@ def main() -> None:
             np.random.default_rng(0).integers(256, size=(1000, 32, 32, 3), dtype=np.uint8),
         )
         np.savez(data, images=noise, labels=np.arange(1000) % 20)
-        rows = {"memory": memory, "ranks": ranks}[arguments.what](Path(folder), data)
+        rows = suites[arguments.what](Path(folder), data)
     publish(arguments.out, arguments.what, machine(torch.device("cpu")), rows, table(rows))
 
 

@@ -118,6 +118,7 @@ def test_each_methods_stored_run_opens_and_resumes_under_its_own_settings(
     assert main([*command.split(), f"--out={run.folder}", "--resume"]) == 0
     [(encoder, method)] = used
     assert method.config.precision == "auto" or name.startswith("frozen")  # which ignores it
+    assert not hasattr(method.config, "recovery") or method.config.recovery.patches is None
     assert run.records()[: len(before)] == before
     assert run.records()[-1]["step"] == method.total_steps
     assert torch.equal(rx.load_encoder(run.folder)(expected["images"]), encoder(expected["images"]))

@@ -84,8 +84,10 @@ def _from_format_2(description: dict[str, Any]) -> dict[str, Any]:
     if description["encoder"].get("arch") == "frozen":
         config = {k: v for k, v in description["config"].items() if k not in _IGNORED_BY_FROZEN}
         return description | {"config": config, "trained": False}
-    added = _ADDED_IN_3.get(description["method"], {})
-    return description | {"config": added | description["config"]}
+    config = _ADDED_IN_3.get(description["method"], {}) | description["config"]
+    if description["method"] == "distill":
+        config["recovery"] = {"patches": None} | config.get("recovery", {})
+    return description | {"config": config}
 
 
 def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:

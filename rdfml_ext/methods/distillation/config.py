@@ -68,7 +68,7 @@ class DistillationConfig(Config):
         default_factory=lambda: EncoderSpec(width=(32, 32, 48, 32), projection=64, normalize=True)
     )
     optimisation: Optimisation = field(default_factory=lambda: Optimisation(weight_decay=0.05))
-    recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID))
+    recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID, patches=10))
     min_tasks: Size = 100
     tasks_per_step: Size = 4
     memory_tasks: Count = 1000
