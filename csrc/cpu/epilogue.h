@@ -3,6 +3,7 @@
 
 #include "cpu/gemm.h"
 #include "cpu/norm.h"
+#include "cpu/sigmoid.h"
 
 namespace rdfml::RDFML_ISA {
 

@@ -2,9 +2,17 @@
 
 #include "cpu/channel_sums.h"
 #include "cpu/norm.h"
+#include "cpu/sigmoid.h"
 
 namespace rdfml::RDFML_ISA {
 namespace {
+
+// BatchNorm's output at one pixel, as a function of a channel and a number of lanes.
+template <class T>
+RDFML_INLINE auto normalised(const Acc<T>* table, int64_t channels, const T* pixel) {
+  return [=](int64_t c, int64_t n)
+             RDFML_INLINE_LAMBDA { return norm_at(table, channels, c, n)(load(pixel + c, n)); };
+}
 
 // What a forward pass reads and writes, under their own types.
 template <class T>
@@ -32,7 +40,7 @@ struct Forward : NormActLayer {
   RDFML_INLINE Vec<T> activated(Vec<T> z) const { return smooth ? z * sigmoid(z) : act(z); }
 
   RDFML_INLINE void output(Vec<T> z, Ints<T> winner, int64_t at, int64_t n) const {
-    store(y + at, activated(z), n);
+    store(y + at, act(z), n);
     if (codes) store_small<T>(codes + at, winner | act.template code<Ints<T>>(z), n);
   }
 
@@ -41,6 +49,14 @@ struct Forward : NormActLayer {
       for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
         output(input(norm_at(table, in.channels, c, n), at + c, n), Ints<T>{}, at + c, n);
       });
+    }
+  }
+
+  RDFML_INLINE void smooth_pixels(int64_t begin, int64_t end) const {
+    for (int64_t at = begin * in.channels; at < end * in.channels; at += in.channels) {
+      for_each_sigmoid<T>(in.channels, normalised(table, in.channels, x + at),
+                          [&](int64_t c, int64_t n, Vec<T> z, Vec<T> gate)
+                              RDFML_INLINE_LAMBDA { store(y + at + c, z * gate, n); });
     }
   }
 
@@ -106,7 +122,7 @@ void forward(const NormAct& a, Context& context) {
       if (!f.pool.active()) {
         const int64_t end = lesser(f.in.pixels(), (i + 1) * band);
         measure(i * band, end);
-        f.pixels(i * band, end);
+        f.smooth ? f.smooth_pixels(i * band, end) : f.pixels(i * band, end);
         continue;
       }
       const int64_t image = i / f.out.height, row = i % f.out.height, top = image * f.in.height;
@@ -176,12 +192,19 @@ struct Incoming : NormActLayer {
     for (int64_t column = 0; column < in.width; ++column) {
       const int64_t at = in.pixel(0, line, column), to = out.pixel(image, row, column >> average);
       const bool used = row < out.height && column >> average < out.width;
+      const auto z_at = normalised(table, in.channels, x + at);
+      const auto grad_at = [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+        return used ? load(grad_y + to + c, n) * share : Vec<T>{};
+      };
+      if (smooth) {
+        for_each_sigmoid<T>(in.channels, z_at,
+                            [&](int64_t c, int64_t n, Vec<T> z, Vec<T> gate) RDFML_INLINE_LAMBDA {
+                              body(silu_gradient(grad_at(c, n), z, gate), at + c, c, n);
+                            });
+        continue;
+      }
       for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
-        const Vec<T> z = norm_at(table, in.channels, c, n)(load(x + at + c, n));
-        const Vec<T> grad = used ? load(grad_y + to + c, n) * share : Vec<T>{};
-        body(smooth ? silu_gradient(grad, z, sigmoid(z))
-                    : act.gradient(grad, act.template code<Ints<T>>(z)),
-             at + c, c, n);
+        body(act.gradient(grad_at(c, n), act.template code<Ints<T>>(z_at(c, n))), at + c, c, n);
       });
     }
   }

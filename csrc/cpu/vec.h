@@ -172,22 +172,6 @@ RDFML_INLINE Vec<T> keep_first(Vec<T> v, int64_t n) {
   return lane < static_cast<Acc<T>>(n) ? v : Vec<T>{};
 }
 
-RDFML_INLINE Vec<double> sigmoid(Vec<double> z) {
-  for (int i = 0; i < kLanes<double>; ++i) z[i] = 1 / (1 + std::exp(-z[i]));
-  return z;
-}
-
-// exp(-z) is 2^n exp(r), where r is so small that seven terms of its series are exact in a float.
-RDFML_INLINE Vec<float> sigmoid(Vec<float> z) {
-  constexpr float kLimit = 80, kLog2 = 0.69314718f;
-  constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves n, biased, in the lowest bits.
-  const Vec<float> x = z > kLimit ? Vec<float>{} - kLimit : -z;
-  const Vec<float> shifted = x * (1 / kLog2) + kRounder, r = x - (shifted - kRounder) * kLog2;
-  Vec<float> series = r * (1.f / 720) + 1.f / 120;
-  for (const float term : {1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + term;
-  return x > kLimit ? Vec<float>{} : 1 / (1 + series * (Vec<float>)((Bits32)shifted << 23));
-}
-
 // Calls body(offset, lanes) along [0, size): whole vectors, then what is left.
 template <class T, class F>
 RDFML_INLINE void for_each_vector(int64_t size, const F& body) {
