@@ -1,6 +1,7 @@
 """`fuse` against the model itself, on code as people write it."""
 
 import copy
+import itertools
 import pickle
 import threading
 
@@ -124,6 +125,16 @@ BODIES = {
     "other averages": lambda net, z: (
         F.avg_pool2d(net.bn(z), 3, 2, 1) + F.avg_pool2d(net.bn2(z), 2, divisor_override=3)
     ),
+    "squeezed": lambda net, z: (
+        (y := F.silu(net.bn(z))) * net.conv2(F.adaptive_avg_pool2d(y, 1)).sigmoid()
+        + net.bn2(z).mean((-1, 2)).square().view(len(z), -1, 1, 1)
+    ),
+    "other means": lambda net, z: (
+        (y := net.bn(z)).mean((1, 2), keepdim=True)
+        + y.mean(3, True)
+        + F.adaptive_avg_pool2d(y, (1, 8))
+        + y.mean((2, 3), True, dtype=torch.float64).to(y.dtype)
+    ),
     "view": lambda net, z: net.bn(z).relu().view(len(z), -1),
     "strides": lambda net, z: (
         net.bn(z).as_strided((3, 5), (64, 1)) + z.as_strided((3, 5), z.stride()[1:3])
@@ -173,7 +184,9 @@ def test_the_same_function(body, mode, x):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("body", ["residual", "used_twice", "custom function", "smooth"])
+@pytest.mark.parametrize(
+    "body", ["residual", "used_twice", "custom function", "smooth", "squeezed"]
+)
 def test_second_derivatives(body, training, x):
     model = Net(body).to(x.device, torch.float64).train(training).requires_grad_(training)
     assert_same(rx.nn.fuse(copy.deepcopy(model)), model, x.double(), order=2)
@@ -303,6 +316,37 @@ def test_threads_share_it(x):
         for thread in threads:
             getattr(thread, action)()
     assert [torch.equal(y, fast(x)) for y in found] == [True] * 27
+
+
+def test_a_mean_of_whole_maps_divides_its_gradient_before_it_expands_it():
+    model, x = Net("squeezed").eval(), torch.rand(2, 3, 8, 8, requires_grad=True)
+    loss = rx.nn.fuse(model)(x).sum()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss.backward()
+    divided = [event.input_shapes[0] for event in profile.events() if event.name == "aten::div"]
+    assert sorted(divided) == [[2, 8], [2, 8, 1, 1]]
+
+
+LAYOUTS = torch.contiguous_format, torch.channels_last
+
+
+@pytest.mark.parametrize("weights", LAYOUTS)
+@pytest.mark.parametrize(
+    ("outputs", "taps", "padding"), [(8, 1, 0), (1, 1, 0), (8, 1, 1), (1, 3, 1)]
+)
+def test_a_map_of_one_pixel_keeps_its_strides(outputs, taps, padding, weights):
+    conv = nn.Conv2d(8, outputs, taps, padding=padding)
+    model = nn.Sequential(nn.Identity(), conv).to(memory_format=weights)
+    model[0].unused = nn.BatchNorm2d(1)  # Without it there would be too little to fuse.
+    for batch, layout in itertools.product((1, 16), LAYOUTS):
+        x = torch.randn(batch, 8, 1, 1).clone(memory_format=layout).requires_grad_()
+        found, expected = (
+            (y, *torch.autograd.grad(y.square().sum(), (x, conv.weight)))
+            for y in (rx.nn.fuse(model)(x), model(x))
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_stride=True)
+    if taps == 1 and weights is torch.channels_last and instruction_set() != "baseline":
+        assert "direct convolution" in str(rx.nn.fuse(model).explain(x))
 
 
 class Added(Net):

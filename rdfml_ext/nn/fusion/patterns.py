@@ -66,6 +66,26 @@ def _starts_with_value(call: Call) -> bool:
     return bool(call.args) and type(call.args[0]) is Value
 
 
+def _adaptive_average(input: Value, output_size: Any) -> bool:
+    return _pair(output_size) == (1, 1)
+
+
+def _mean(input: Value, dim: Any, keepdim: bool = False) -> bool:
+    return {axis % 4 for axis in _pair(dim)} == {2, 3}
+
+
+_AVERAGES: dict[str, Callable[..., bool]] = {
+    "adaptive_avg_pool2d": _adaptive_average,
+    "mean": _mean,
+}
+
+
+def averages_maps(call: Call) -> bool:
+    """Whether it gives the mean of each map, if its first argument is images."""
+    reader = _AVERAGES.get(call.name)
+    return reader is not None and _starts_with_value(call) and bool(_read(reader, call))
+
+
 def _functional_norm(
     input: Value,
     running_mean: Any,

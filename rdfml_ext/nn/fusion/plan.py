@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rdfml_ext.nn.fusion import patterns
+from rdfml_ext.nn.fusion.averages import with_expanded_gradient
 from rdfml_ext.nn.fusion.graph import Call, Graph, Value, values_in
 from rdfml_ext.nn.fusion.layout import Frame
 from rdfml_ext.nn.fusion.operations import Role
@@ -239,5 +240,5 @@ def _single_step(call: Call, analysis: _Analysis) -> Step:
     if call.role is Role.CONVOLUTION and (parts := patterns.read_convolution(call)):
         return Convolve(call, parts, parts.x in analysis.watched)
     if call.role is Role.INDIFFERENT and not analysis.is_watched(call):
-        return InAnyLayout(call)
+        return InAnyLayout(with_expanded_gradient(call) if patterns.averages_maps(call) else call)
     return AsItIs(call)

@@ -107,9 +107,11 @@ class Convolve(NamedTuple):
             return AsItIs(self.call).run(frame)
         layout = self.layout(frame, x, weight)
         kernel = choose_kernel(x, weight, bias, geometry)
-        # Only oneDNN is known to keep that layout for every shape that our kernels take, and only
-        # where the two layouts differ in memory.
-        foreseen = kernel is not None and torch.backends.mkldnn.enabled and x.shape[2:] != (1, 1)
+        # Only oneDNN is known to keep that layout for every shape that our kernels take. A map of
+        # one pixel lies the same in both, so there a 1x1 weight must have it.
+        is_pointwise = weight.shape[2:] == (1, 1) and suggested_layout(weight) is CHANNELS_LAST
+        is_clear = x.shape[2:] != (1, 1) or is_pointwise
+        foreseen = kernel is not None and torch.backends.mkldnn.enabled and is_clear
         if layout is CHANNELS_LAST and not foreseen:
             return AsItIs(self.call).run(frame)
         if frame.notes is not None:
