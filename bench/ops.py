@@ -123,6 +123,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--op", action="append", help="a pattern that the op's name must match")
     parser.add_argument("--dtype", action="append", choices=["float32", "bfloat16"])
+    parser.add_argument("--large", action="store_true", help="only what is held to the floor")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
         "--no-compile", action="store_true", help="skip torch.compile, which takes minutes"
@@ -142,16 +143,19 @@ def main() -> None:
         for case in cases(device, getattr(torch, dtype)):
             if arguments.op and not any(re.search(op, case.op) for op in arguments.op):
                 continue
+            megabytes = sum(x.nbytes for x in case.inputs) / 1e6
+            is_large = megabytes > LARGE_MEGABYTES[device.type]
+            if arguments.large and not is_large:
+                continue
             for backward in (False, True)[: 1 + case.differentiable]:
                 field = contenders(case, backward, device, not arguments.no_compile)
-                megabytes = sum(x.nbytes for x in case.inputs) / 1e6
                 facts = {
                     "op": case.op,
                     "case": case.label,
                     "dtype": dtype,
                     "pass": "forward + backward" if backward else "forward",
                     "megabytes": megabytes,
-                    "large": megabytes > LARGE_MEGABYTES[device.type],
+                    "large": is_large,
                 }
                 for how, times in timings(field, device, arguments.rounds).items():
                     results.append(facts | {"timed as": how, "times": times})
