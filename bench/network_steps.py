@@ -30,13 +30,14 @@ def descend(loss: Loss, images: Tensor) -> Work:
 
 
 def inversion(model: nn.Module, images: Tensor, labels: Tensor) -> dict[str, Work]:
-    fast, peer = rx.nn.fuse(model), plain.hooked_loss(copy.deepcopy(model), labels)
+    fast, peer = rx.nn.fuse(model), plain.hooked_loss(plain.tuned(model), labels)
+    compiled = torch.compile(plain.hooked_loss(copy.deepcopy(model), labels))
 
     def ours(x: Tensor) -> Tensor:
         with rx.BNStatLoss(fast) as stats:
             return F.cross_entropy(fast(x), labels) + stats.loss()
 
-    losses = {"ours": ours, "plain": peer, "torch.compile": torch.compile(peer)}
+    losses = {"ours": ours, "plain": peer, "torch.compile": compiled}
     return {name: descend(loss, images) for name, loss in losses.items()}
 
 
@@ -51,7 +52,7 @@ def pgd(model: nn.Module, images: Tensor, labels: Tensor) -> dict[str, Work]:
 
     return {
         "ours": stepper(rx.nn.fuse(model), rx.ops.pgd_step),
-        "plain": stepper(model, plain.pgd_step),
+        "plain": stepper(plain.tuned(model), plain.pgd_step),
         "torch.compile": stepper(torch.compile(model), torch.compile(plain.pgd_step)),
     }
 
@@ -98,7 +99,7 @@ def _train(
 
         return step
 
-    work = {"ours": stepper(rx.nn.fuse), "plain": stepper(lambda network: network)}
+    work = {"ours": stepper(rx.nn.fuse), "plain": stepper(plain.tuned)}
     return work | ({"torch.compile": stepper(torch.compile)} if compiled else {})
 
 

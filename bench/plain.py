@@ -1,5 +1,6 @@
 """The same algorithms in plain PyTorch, channels-last, as a careful user writes them."""
 
+import copy
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,39 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.devices import autocast
 from rdfml_ext.inversion import PyramidImages
+from rdfml_ext.ops.conv import convolve
+from rdfml_ext.ops.conv_kernels import DIRECT, Geometry, Kernel
+
+
+class _Products(Kernel):
+    weight_gradient = DIRECT.weight_gradient
+
+
+class _WideConv2d(nn.Conv2d):
+    """PyTorch's convolution, but the weight's gradient on small maps is a matrix product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        geometry = Geometry(self.stride, self.padding)
+        return convolve(_Products(), x, self.weight, self.bias, geometry)
+
+
+class _Mean(nn.AdaptiveAvgPool2d):
+    """A sum's gradient is a view, where a mean's is a whole map."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.sum((2, 3), keepdim=True) / (x.shape[2] * x.shape[3])
+
+
+def tuned(model: nn.Module) -> nn.Module:
+    """A copy, with those tricks of `fuse` that need no kernel."""
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if type(layer) is nn.AdaptiveAvgPool2d and layer.output_size in (1, (1, 1)):
+            layer.__class__ = _Mean
+        is_wide = type(layer) is nn.Conv2d and layer.groups == 1 and layer.out_channels >= 256
+        if is_wide and layer.training and layer.weight.is_cpu:
+            layer.__class__ = _WideConv2d
+    return model
 
 
 def conv4(width: int, classes: int | None = None) -> nn.Sequential:

@@ -265,3 +265,24 @@ def test_skipping_zeros_changes_no_value(before, after, side, stride, threads):
         torch.set_num_threads(1)
     expected = F.conv2d(x[:1], weight, bias, stride)[0]
     torch.testing.assert_close(dense[0], expected, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize(
+    ("batch", "precision", "by_product"),
+    [(4, "none", True), (4, "bf16", False), (40, "none", False)],
+)
+def test_a_small_maps_weight_gradient_is_a_product_only_at_full_precision(
+    batch, precision, by_product, request
+):
+    x, weight = torch.randn(batch, 40, 2, 2), torch.randn(48, 40, 3, 3, requires_grad=True)
+    geometry = Geometry(padding=(1, 1))
+    [expected] = torch.autograd.grad(F.conv2d(x, weight, None, *geometry).square().sum(), weight)
+    loss = conv2d(x, weight, None, geometry).square().sum()
+    products, before = torch.backends.mkldnn.matmul, torch.backends.mkldnn.matmul.fp32_precision
+    request.addfinalizer(lambda: setattr(products, "fp32_precision", before))
+    products.fp32_precision = precision
+    with torch.autocast("cpu"), torch.profiler.profile() as profile:
+        loss.backward()
+    assert ("aten::mm" in {event.name for event in profile.events()}) == by_product
+    assert_near(weight.grad, expected)

@@ -110,6 +110,23 @@ class _Direct(_General):
             total, grad, weight, geometry.stride[0], *geometry.padding
         )
 
+    def weight_gradient(self, x: Tensor, grad: Tensor, shape: Shape, geometry: Geometry) -> Tensor:
+        """With few pixels it is one product of small matrices.
+
+        There oneDNN takes up to 40 times as long, and 8 times the weight's memory.
+        """
+        outputs, _, height, width = shape
+        (top, left), stride, pixels = geometry.padding, geometry.stride[0], grad.numel() // outputs
+        precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+        if pixels > 2 * outputs or precision not in ("none", "ieee"):
+            return super().weight_gradient(x, grad, shape, geometry)
+        padded = F.pad(x.movedim(1, 3), (0, 0, left, left, top, top))
+        patches = padded.unfold(1, height, stride).unfold(2, width, stride).movedim(3, 5)
+        result = channels_last_empty(x, *shape)
+        rows = result.movedim(1, 3).view(outputs, -1)  # With `out`, autocast leaves it alone.
+        torch.mm(grad.movedim(1, 3).reshape(pixels, -1).T, patches.reshape(pixels, -1), out=rows)
+        return result
+
 
 class _Stem(_General):
     """Only the image's gradient, where PyTorch wastes most of each vector on three channels."""
