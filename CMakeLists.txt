@@ -85,7 +85,7 @@ endif()
 if(RDFML_CUDA AND CMAKE_CUDA_COMPILER)
   enable_language(CUDA)
   op_sources(bindings binding cpp tensors ${ops})
-  op_sources(kernels cuda cu ${ops})
+  op_sources(kernels cuda cu ${ops} norm_act_backward)
   add_library(rdfml_cuda SHARED ${bindings} ${kernels})
   set_target_properties(rdfml_cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
                                               CUDA_VISIBILITY_PRESET hidden UNITY_BUILD ON)

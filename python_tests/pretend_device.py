@@ -173,8 +173,8 @@ def kernels_of(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
             reduces = given["training"] or given["for_affine"]
             return 2 * reduces + (given["for_x"] or given["for_residual"])
         case "proto_backward":
-            return 2 + given["labels"].is_floating_point()
-        case "pgd_step" | "pgd_step_into":  # An L2 step of large images takes more.
+            return 1 + (given["prototypes"].shape[1] > 5) + given["labels"].is_floating_point()
+        case "pgd_step" | "pgd_step_into":  # An L2 step of large images clears counters too.
             return 1
         case name:
             return {"moments": 2, "bn_stat_loss": 3, "moments_backward": 1, "proto": 2}[name]

@@ -17,11 +17,13 @@ struct Activation {
 
   template <class V>
   RDFML_INLINE V damped(V v) const {
-    return V{} + slope == 0 ? V{} : v * slope;  // ReLU clears even an infinity.
+    const V product = v * slope;
+    return V{} + slope == 0 ? V{} : product;  // ReLU clears even an infinity.
   }
   template <class V>
   RDFML_INLINE V operator()(V z) const {
-    return z <= 0 ? damped(z) : (z >= cap ? V{} + cap : z);
+    const V below = damped(z), top = V{} + cap, above = z >= cap ? top : z;  // nvcc then selects.
+    return z <= 0 ? below : above;
   }
   template <class I, class V>
   RDFML_INLINE I code(V z) const {
@@ -29,7 +31,7 @@ struct Activation {
   }
   template <class V, class I>
   RDFML_INLINE V gradient(V grad, I code) const {
-    const V passed = (code & kBelowZero) == 0 ? grad : damped(grad);
+    const V below = damped(grad), passed = (code & kBelowZero) == 0 ? grad : below;
     return (code & kAboveCap) == 0 ? passed : V{};
   }
 };

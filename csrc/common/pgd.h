@@ -51,12 +51,55 @@ RDFML_INLINE V clip(V x, V low, V high) {
   return high < x ? high : x;
 }
 
+// The values that one pixel may take.
 template <class V>
-RDFML_INLINE V linf_step(V adv, V clean, V grad, const Limits<V>& limits) {
-  const V zero{}, up = limits.step_size;
-  const V moved = adv + (grad > zero ? up : (grad < zero ? -up : zero));
-  const V inside = clip<V>(moved, clean - limits.eps, clean + limits.eps);
-  return clean == clean ? clip<V>(inside, limits.low, limits.high) : clean;
+struct Span {
+  V least, most;
+
+  // The bounds, widened to hold `clean`, so that clipping never moves a pixel away from it.
+  static RDFML_INLINE Span of_bounds(V clean, const Limits<V>& limits) {
+    return {clean < limits.low ? clean : limits.low, clean > limits.high ? clean : limits.high};
+  }
+  RDFML_INLINE Span within(V low, V high) const {
+    return {low > least ? low : least, high < most ? high : most};
+  }
+
+  // `value` lies in the span. So does what storing the result as a T gives, where `round` gives
+  // the nearest T to a value.
+  template <class T, class F>
+  RDFML_INLINE V storable(V value, const F& round) const {
+    if constexpr (sizeof(T) == 2) {
+      constexpr bool kHalf = std::is_same_v<T, Half>;
+      // Between 0.6 and 1.2 of the gap to either neighbour, which rounds to that neighbour.
+      constexpr float kNudge = kHalf ? 0.6f * 0x1p-10f : 0.6f * 0x1p-7f;
+      const V nearest = round(value), smallest = V{} + (kHalf ? 0x1p-14f : 0x1p-126f);
+      const V size = nearest < 0 ? -nearest : nearest;
+      const V nudge = kNudge * (size < smallest ? smallest : size);
+      const V lower = nearest - nudge, higher = nearest + nudge;
+      const V inside = nearest < least ? higher : nearest;
+      return nearest > most ? lower : inside;
+    }
+    return value;
+  }
+};
+
+template <class T, class V, class F>
+RDFML_INLINE V linf_step(V adv, V clean, V grad, const Limits<V>& limits, const F& round) {
+  const V zero{}, up = limits.step_size, down = grad < zero ? -up : zero;
+  const V moved = adv + (grad > zero ? up : down);
+  const auto span =
+      Span<V>::of_bounds(clean, limits).within(clean - limits.eps, clean + limits.eps);
+  const V inside = span.template storable<T>(clip(moved, span.least, span.most), round);
+  return clean == clean ? inside : clean;
+}
+
+// A 16-bit pixel is rounded towards the clean one, so that the sample stays in its ball.
+template <class T, class V, class F>
+RDFML_INLINE V l2_pixel(V clean, V offset, const Limits<V>& limits, const F& round) {
+  const auto bounds = Span<V>::of_bounds(clean, limits);
+  const V value = clip(clean + offset, bounds.least, bounds.most);
+  const Span<V> span{value < clean ? value : clean, value > clean ? value : clean};
+  return span.template storable<T>(value, round);
 }
 
 // The squares of doubles can leave the range of doubles. If their sum says that they have, this is

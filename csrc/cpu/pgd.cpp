@@ -14,6 +14,11 @@ RDFML_INLINE Limits<Vec<T>> in_every_lane(const Limits<Acc<T>>& limits) {
   return {zero + limits.step_size, zero + limits.eps, zero + limits.low, zero + limits.high};
 }
 
+template <class T>
+struct Nearest {
+  RDFML_INLINE Vec<T> operator()(Vec<T> v) const { return widen(narrow(v, T{}), T{}); }
+};
+
 // Calls body(offset, lanes, limits) along [begin, end) of a sample.
 template <class T, class F>
 RDFML_INLINE void for_each_limited(const PgdStep& a, int64_t sample, int64_t begin, int64_t end,
@@ -72,13 +77,14 @@ void linf(PgdStep a) {
   parallel_for(a.samples * chunks, lesser(kChunk, a.sample_size), [=](int64_t task) {
     const int64_t begin = task % chunks * kChunk, end = lesser(begin + kChunk, a.sample_size);
     const Sample<T> s(a, task / chunks);
-    for_each_limited<T>(
-        a, task / chunks, begin, end,
-        [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits) RDFML_INLINE_LAMBDA {
-          store(s.out + i,
-                linf_step(load(s.adv + i, n), load(s.clean + i, n), load(s.grad + i, n), limits),
-                n);
-        });
+    for_each_limited<T>(a, task / chunks, begin, end,
+                        [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits)
+                            RDFML_INLINE_LAMBDA {
+                              store(s.out + i,
+                                    linf_step<T>(load(s.adv + i, n), load(s.clean + i, n),
+                                                 load(s.grad + i, n), limits, Nearest<T>{}),
+                                    n);
+                            });
   });
 }
 
@@ -124,13 +130,13 @@ void l2(const PgdStep& a) {
       return l2_offset(load(s.adv + i, n), load(s.clean + i, n), load(s.grad + i, n), root_gain);
     };
     const A shrink = l2_shrink(a.eps.at(sample, 0), sum_squares<T>(size, offset));
-    for_each_limited<T>(a, sample, 0, size,
-                        [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits)
-                            RDFML_INLINE_LAMBDA {
-                              __builtin_prefetch(s.grad + size + i, 0, 2);
-                              const Vec<T> moved = load(s.clean + i, n) + offset(i, n) * shrink;
-                              store(s.out + i, clip(moved, limits.low, limits.high), n);
-                            });
+    for_each_limited<T>(
+        a, sample, 0, size,
+        [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits) RDFML_INLINE_LAMBDA {
+          __builtin_prefetch(s.grad + size + i, 0, 2);
+          store(s.out + i,
+                l2_pixel<T>(load(s.clean + i, n), offset(i, n) * shrink, limits, Nearest<T>{}), n);
+        });
   });
 }
 

@@ -16,50 +16,61 @@ struct Planes {
   __device__ int64_t part() const { return blockIdx.x / shape.channels; }
   __device__ int64_t channel() const { return blockIdx.x % shape.channels; }
 
-  // Calls body(offset) for each of this thread's packs, with no division in the loop.
-  template <class F>
-  __device__ __forceinline__ void each(const F& body) const {
+  // Calls use(offset, pack) for each of this thread's packs of x, with no division in the loop.
+  template <class T, class Use>
+  __device__ __forceinline__ void each(const T* x, const Use& use) const {
+    struct Placed {
+      Raw<T, N> raw;
+      int64_t at;
+    };
     const int64_t first = (part() * kThreads + threadIdx.x) * N, step = parts * kThreads * N;
-    const int64_t outer_step = step / shape.inner, inner_step = step % shape.inner, own = channel();
-    for (int64_t outer = first / shape.inner, inner = first % shape.inner; outer < shape.outer;) {
-      body((outer * shape.channels + own) * shape.inner + inner);
+    const int64_t sample = shape.channels * shape.inner, inner_step = step % shape.inner;
+    const int64_t advance = step / shape.inner * sample + inner_step;
+    int64_t inner = first % shape.inner;
+    int64_t at = first / shape.inner * sample + channel() * shape.inner + inner;
+    const auto next = [&](int64_t) {
+      const Placed placed{fetch<N>(x + at), at};
       const bool carry = (inner += inner_step) >= shape.inner;
-      outer += outer_step + carry;
+      at += advance + (carry ? sample - shape.inner : 0);
       inner -= carry ? shape.inner : 0;
-    }
+      return placed;
+    };
+    each_ahead<kAhead<N>>(first, step, shape.count(), next, [&](int64_t, const Placed& placed) {
+      use(placed.at, widen(placed.raw));
+    });
   }
 };
 
 template <class T, int N>
-RDFML_KERNEL plane_sums_kernel(const T* x, Planes<N> planes, Partials partials) {
+RDFML_SHARING_KERNEL(3)
+plane_sums_kernel(const T* x, Planes<N> planes, Partials partials) {
   const Acc<T> pivot = channel_pivot(x, planes.shape, planes.channel());
   Pack<Acc<T>, N> sums{}, squares{};
-  planes.each([&](int64_t at) {
-    const auto values = load<N>(x + at);
+  planes.each(x, [&](int64_t, const auto& values) {
     for (int i = 0; i < N; ++i) add_deviation(values[i], pivot, sums[i], squares[i]);
   });
   for (int i = 1; i < N; ++i) {
     sums[0] += sums[i];
     squares[0] += squares[i];
   }
-  const double sum = block_sum(sums[0]), sum_squares = block_sum(squares[0]);
+  const double sum = block_sum<double>(sums[0]), sum_squares = block_sum<double>(squares[0]);
   if (threadIdx.x != 0) return;
   partials.of(0, planes.channel())[planes.part()] = sum;
   partials.of(1, planes.channel())[planes.part()] = sum_squares;
 }
 
 template <class T, int N>
-RDFML_KERNEL column_sums_kernel(const T* x, ChannelShape shape, Columns<N> columns,
-                                Partials partials) {
+RDFML_SHARING_KERNEL(3)
+column_sums_kernel(const T* x, ChannelShape shape, Columns<N> columns, Partials partials) {
   Pack<Acc<T>, N> sums{}, squares{};
   const auto pivots = pivots_from(x, shape, columns);
   if (columns.active()) {
-    const int64_t channel = columns.channel(), step = columns.step;
-#pragma unroll 4
-    for (int64_t row = columns.first_row(); row < shape.outer; row += step) {
-      const auto values = load<N>(x + row * columns.channels + channel);
-      for (int i = 0; i < N; ++i) add_deviation(values[i], pivots[i], sums[i], squares[i]);
-    }
+    columns.template each<kAhead<N>>(
+        shape.outer, [&](int64_t at) { return fetch<N>(x + at); },
+        [&](int64_t, const auto& raw) {
+          const auto values = widen(raw);
+          for (int i = 0; i < N; ++i) add_deviation(values[i], pivots[i], sums[i], squares[i]);
+        });
   }
   write_partials(columns, sums, squares, partials);
 }
@@ -89,27 +100,28 @@ __device__ __forceinline__ MomentLine<A> line_of(const MomentsBackward& a, int64
 }
 
 template <class T, int N>
-RDFML_KERNEL plane_backward_kernel(MomentsBackward a, Planes<N> planes) {
+RDFML_SHARING_KERNEL(3)
+plane_backward_kernel(MomentsBackward a, Planes<N> planes) {
   const auto line = line_of<Acc<T>>(a, planes.channel());
-  planes.each([&](int64_t at) {
-    auto values = load<N>(static_cast<const T*>(a.x) + at);
+  planes.each(static_cast<const T*>(a.x), [&](int64_t at, auto values) {
     for (int i = 0; i < N; ++i) values[i] = line(values[i]);
     store<N>(static_cast<T*>(a.grad_x) + at, values);
   });
 }
 
 template <class T, int N>
-RDFML_KERNEL column_backward_kernel(MomentsBackward a, Columns<N> columns) {
+RDFML_SHARING_KERNEL(3)
+column_backward_kernel(MomentsBackward a, Columns<N> columns) {
   const auto lines =
       columns.by_channel([&](int64_t at) { return line_of<Acc<T>>(a, at / a.shape.inner); });
   if (!columns.active()) return;
-  const int64_t channel = columns.channel(), step = columns.step;
-  for (int64_t row = columns.first_row(); row < a.shape.outer; row += step) {
-    const int64_t at = row * columns.channels + channel;
-    auto values = load<N>(static_cast<const T*>(a.x) + at);
-    for (int i = 0; i < N; ++i) values[i] = lines[i](values[i]);
-    store<N>(static_cast<T*>(a.grad_x) + at, values);
-  }
+  columns.template each<kAhead<N>>(
+      a.shape.outer, [&](int64_t at) { return fetch<N>(static_cast<const T*>(a.x) + at); },
+      [&](int64_t at, const auto& raw) {
+        auto values = widen(raw);
+        for (int i = 0; i < N; ++i) values[i] = lines[i](values[i]);
+        store<N>(static_cast<T*>(a.grad_x) + at, values);
+      });
 }
 
 // Small planes such as 7x7 cannot be read in packs, but whole samples can. With enough of those,

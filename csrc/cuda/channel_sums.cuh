@@ -30,10 +30,10 @@ struct Columns {
   int64_t step;    // from one of a thread's rows to its next
   int across = 1;  // threads along a row
 
-  Columns(int64_t rows, int64_t channels) : channels(channels) {
+  Columns(int64_t rows, int64_t channels, int loads_in_a_row = 1) : channels(channels) {
     while (across < kWarp && across * N < channels) across *= 2;
     tiles = ceil_div(channels, across * N);
-    parts = parts_for(rows * across, tiles);
+    parts = parts_for(rows * across * loads_in_a_row, tiles);
     step = parts * kThreads / across;
   }
   int64_t blocks() const { return tiles * parts; }
@@ -44,6 +44,13 @@ struct Columns {
   }
   __device__ bool active() const { return channel() < channels; }
   __device__ int64_t first_row() const { return (part() * kThreads + threadIdx.x) / across; }
+
+  // Calls use(offset, get(offset)) for this thread's pack in each of its rows.
+  template <int Ahead, class Get, class Use>
+  __device__ __forceinline__ void each(int64_t rows, const Get& get, const Use& use) const {
+    each_ahead<Ahead>(first_row() * channels + channel(), step * channels, rows * channels, get,
+                      use);
+  }
 
   // What f gives for each of this thread's channels. The block calls f once a channel, and shares
   // the results, so every thread must come here.

@@ -7,8 +7,8 @@ namespace {
 // A query is read once for this many classes, which makes the usual 5-way task one pass.
 constexpr int kClassTile = 5;
 
-// Lanes that lie side by side along the features, where the others of a warp share out the rows.
-constexpr int kAcross = 4, kDown = kWarp / kAcross;
+// From this many queries on, a card is full even if each warp takes several.
+constexpr int64_t kManyQueries = 8192;
 
 // `parts` warps a class. The cosine needs a whole prototype's norm, and so one block a class.
 template <class T, int N>
@@ -46,42 +46,66 @@ RDFML_KERNEL class_mean_kernel(ProtoForward a, int64_t parts) {
   }
   if (first == 0) a.scales_of<A>(b).sizes[k] = size;
   if (a.metric != Metric::Cosine) return;
-  const A norm = inverse_norm(static_cast<A>(block_sum(squares)));
+  const A norm = inverse_norm(static_cast<A>(block_sum<double>(squares)));
   if (threadIdx.x == 0) a.scales_of<A>(b).of_prototypes[k] = norm;
 }
 
-// A warp a query.
-template <class T, int N, bool Product>
-RDFML_KERNEL logits_kernel(ProtoForward a) {
+// A warp takes `Queries` queries of one task, which share each load of a prototype.
+template <class T, int N, bool Product, int Queries>
+RDFML_SHARING_KERNEL(2)
+logits_kernel(ProtoForward a) {
   using A = Acc<T>;
   const ProtoShape shape = a.shape;
-  const int64_t row = thread_in_grid() / kWarp, lane = threadIdx.x % kWarp;
-  if (row >= shape.batch * shape.queries) return;
-  const int64_t b = row / shape.queries, q = row % shape.queries;
+  const int64_t warp = thread_in_grid() / kWarp, groups = ceil_div(shape.queries, Queries);
+  const int64_t b = warp / groups, top = warp % groups * Queries, lane = threadIdx.x % kWarp;
+  if (b >= shape.batch) return;
   const A* prototypes = static_cast<const A*>(a.prototypes) + b * shape.ways * shape.features;
   const Scales<A> scales = a.scales_of<A>(b);
+  // Tiles that hang over an edge repeat the last query, or the last class.
+  const T* queries[Queries];
+  for (int q = 0; q < Queries; ++q)
+    queries[q] = a.query.row<T>(b, lesser(top + q, shape.queries - 1));
   for (int64_t first = 0; first < shape.ways; first += kClassTile) {
-    A totals[kClassTile] = {}, squares = 0;
-    for (int64_t d = lane * N; d < shape.features; d += kWarp * N) {
-      const auto query = load<N>(a.query.row<T>(b, q) + d);
-      for (int i = 0; i < N; ++i) squares += query[i] * query[i];
+    A totals[Queries][kClassTile] = {}, squares[Queries] = {};
+    const auto get = [&](int64_t d) {
+      Pack<Raw<T, N>, Queries> raw;
+      for (int q = 0; q < Queries; ++q) raw[q] = fetch<N>(queries[q] + d);
+      return raw;
+    };
+    each_ahead<Queries == 1 ? kAhead<N> : 1>(
+        lane * N, kWarp * N, shape.features, get, [&](int64_t d, const auto& raw) {
 #pragma unroll
-      for (int j = 0; j < kClassTile;
-           ++j) {  // A tile that hangs over the edge repeats the last class.
-        const auto p = load<N>(prototypes + lesser(first + j, shape.ways - 1) * shape.features + d);
-        for (int i = 0; i < N; ++i)
-          totals[j] += Product ? query[i] * p[i] : (query[i] - p[i]) * (query[i] - p[i]);
+          for (int j = 0; j < kClassTile; ++j) {
+            const auto p =
+                load<N>(prototypes + lesser(first + j, shape.ways - 1) * shape.features + d);
+#pragma unroll
+            for (int q = 0; q < Queries; ++q) {
+              const auto query = widen(raw[q]);
+              for (int i = 0; i < N; ++i) {
+                totals[q][j] += Product ? query[i] * p[i] : (query[i] - p[i]) * (query[i] - p[i]);
+                if (Product && j == 0) squares[q] += query[i] * query[i];
+              }
+            }
+          }
+        });
+    // Each pair of a query and a class then goes to a lane of its own.
+    A score = 0, of_query = 0;
+#pragma unroll
+    for (int q = 0; q < Queries; ++q) {
+      const A length = Product ? warp_sum(squares[q]) : 0;
+      of_query = lane / kClassTile == q ? length : of_query;
+#pragma unroll
+      for (int j = 0; j < kClassTile; ++j) {
+        const A total = warp_sum(totals[q][j]);
+        score = lane == q * kClassTile + j ? total : score;
       }
     }
-    const A norm = Product ? inverse_norm(warp_sum(squares)) : 0;
-    if (a.metric == Metric::Cosine && lane == 0) scales.of_queries[q] = norm;
-#pragma unroll
-    for (int j = 0; j < kClassTile; ++j) {
-      const A score = warp_sum(totals[j]);
-      if (lane != 0 || first + j >= shape.ways) continue;
-      static_cast<A*>(a.logits)[row * shape.ways + first + j] =
-          logit_of(a, score, scales, norm, first + j);
-    }
+    const int64_t q = top + lane / kClassTile, k = first + lane % kClassTile;
+    if (lane >= Queries * kClassTile || q >= shape.queries || k >= shape.ways) continue;
+    const A norm = a.metric == Metric::Cosine ? inverse_norm(of_query) : 0;
+    if (a.metric == Metric::Cosine && k == 0) scales.of_queries[q] = norm;
+    static_cast<A*>(a.logits)[(b * shape.queries + q) * shape.ways + k] =
+        logit_of(a, score, scales, norm, k);
   }
 }
 
@@ -94,6 +118,7 @@ struct Place {
       : b(element / features / rows), own(element / features % rows), d(element % features) {}
 };
 
+// For tasks of more than one tile of classes.
 template <class T, int N, bool Product>
 RDFML_KERNEL grad_query_kernel(ProtoBackward a) {
   using A = Acc<T>;
@@ -112,37 +137,83 @@ RDFML_KERNEL grad_query_kernel(ProtoBackward a) {
   store<N>(static_cast<T*>(a.grad_query) + thread_in_grid() * N, grad);
 }
 
-// A warp sums some features of a prototype's gradient over all queries, and hands them to the
-// class's members. Under soft labels it leaves that to the next kernel, by way of `grad_sums`.
+// A block is one warp, which takes a tile of classes and `across` packs of features through all of
+// a task's queries. If that tile is all the classes, it writes the queries' gradients on the way.
+// It hands the prototypes' gradients to their members or, under soft labels, to `grad_sums`.
 template <class T, int N, bool Product>
-RDFML_KERNEL grad_support_kernel(ProtoBackward a, Acc<T>* grad_sums) {
+__global__ void __launch_bounds__(kWarp, 12)
+    pair_gradients_kernel(ProtoBackward a, int across, Acc<T>* grad_sums) {
   using A = Acc<T>;
   const ProtoShape shape = a.shape;
-  const int64_t lane = threadIdx.x % kWarp, share_of_rows = lane / kAcross;
-  const int64_t element = (thread_in_grid() / kWarp * kAcross + lane % kAcross) * N;
-  const Place at(element, shape.ways, shape.features);
-  const bool active = at.b < shape.batch;
-  Pack<A, N> grad{}, unused{};
-  if (active) {
-    const auto p = load<N>(static_cast<const A*>(a.prototypes) + element);
-    for (int64_t q = share_of_rows; q < shape.queries; q += kDown) {
-      const auto query = load<N>(a.query.row<T>(at.b, q) + at.d);
-      const auto weights = pair_weights<A>(a, at.b, q, at.own);
-      for (int i = 0; i < N; ++i)
-        add_pair_gradient<Product>(weights, query[i], p[i], unused[i], grad[i]);
+  const int64_t strips = ceil_div(shape.features, across * N),
+                tiles = ceil_div(shape.ways, kClassTile);
+  const int64_t b = blockIdx.x / strips / tiles, first = blockIdx.x / strips % tiles * kClassTile;
+  const int64_t d = (blockIdx.x % strips * across + threadIdx.x % across) * N;
+  const int own_row = threadIdx.x / across, rows = kWarp / across,
+            classes = lesser(kClassTile, shape.ways - first);
+  const bool active = d < shape.features;
+  Pack<A, N> prototypes[kClassTile] = {}, grads[kClassTile] = {};
+  const int64_t in_prototypes = (b * shape.ways + first) * shape.features + d;
+#pragma unroll
+  for (int j = 0; j < kClassTile; ++j) {
+    if (active && j < classes)
+      prototypes[j] =
+          load<N>(static_cast<const A*>(a.prototypes) + in_prototypes + j * shape.features);
+  }
+  constexpr int kStaged = 96;
+  __shared__ PairWeights<A> weights[kStaged][kClassTile];
+  for (int64_t top = 0; top < shape.queries; top += kStaged) {
+    const int count = lesser(kStaged, shape.queries - top);
+    __syncthreads();
+    for (int pair = threadIdx.x; pair < count * kClassTile; pair += kWarp) {
+      const int q = pair / kClassTile, j = pair % kClassTile;
+      if (j < classes) weights[q][j] = pair_weights<A>(a, b, top + q, first + j);
+    }
+    __syncthreads();
+    const auto get = [&](int64_t q) { return fetch<N>(a.query.row<T>(b, top + q) + d); };
+    each_ahead<kAhead<N>>(own_row, rows, active ? count : 0, get, [&](int64_t q, const auto& raw) {
+      const auto query = widen(raw);
+      Pack<A, N> grad{};
+#pragma unroll
+      for (int j = 0; j < kClassTile; ++j) {
+        if (j >= classes) break;
+        const PairWeights<A> own = weights[q][j];
+        for (int i = 0; i < N; ++i)
+          add_pair_gradient<Product>(own, query[i], prototypes[j][i], grad[i], grads[j][i]);
+      }
+      if (tiles == 1)
+        store<N>(static_cast<T*>(a.grad_query) + (b * shape.queries + top + q) * shape.features + d,
+                 grad);
+    });
+  }
+  for (int gap = across; gap < kWarp; gap *= 2) {
+#pragma unroll
+    for (auto& grad : grads) {
+      for (int i = 0; i < N; ++i) grad[i] += __shfl_xor_sync(0xffffffff, grad[i], gap);
     }
   }
-  for (int i = 0; i < N; ++i) grad[i] = warp_sum(grad[i], kAcross);
   if (!active) return;
-  const A share = inverse_size(a, a.scales_of<A>(at.b).sizes[at.own]);
-  for (int i = 0; i < N; ++i) grad[i] *= share;
-  if (grad_sums && share_of_rows == 0) store<N>(grad_sums + element, grad);
-  for (int64_t s = share_of_rows; !grad_sums && s < shape.supports; s += kDown) {
-    const int64_t label = a.members.label(at.b, s);
-    T* out = static_cast<T*>(a.grad_support) + (at.b * shape.supports + s) * shape.features + at.d;
-    if (label == at.own) store<N>(out, grad);
-    if (at.own == 0 && (label < 0 || label >= shape.ways)) store<N>(out, Pack<A, N>{});
+#pragma unroll
+  for (int j = 0; j < kClassTile; ++j) {
+    if (j >= classes) break;
+    const A share = inverse_size(a, a.scales_of<A>(b).sizes[first + j]);
+    for (int i = 0; i < N; ++i) grads[j][i] *= share;
+    if (grad_sums && own_row == 0)
+      store<N>(grad_sums + in_prototypes + j * shape.features, grads[j]);
   }
+  const auto label_of = [&](int64_t s) { return a.members.label(b, s); };
+  each_ahead<kAhead<N>>(
+      own_row, rows, grad_sums ? 0 : shape.supports, label_of, [&](int64_t s, int64_t label) {
+        const bool unlabelled = label < 0 || label >= shape.ways;
+        if (unlabelled ? first != 0 : label < first || label >= first + classes) return;
+        Pack<A, N> grad{};
+#pragma unroll
+        for (int j = 0; j < kClassTile; ++j) {
+          if (!unlabelled && label == first + j) grad = grads[j];
+        }
+        store<N>(static_cast<T*>(a.grad_support) + (b * shape.supports + s) * shape.features + d,
+                 grad);
+      });
 }
 
 // A warp a support row: its gradient and its soft label's, from those of the classes' sums.
@@ -192,8 +263,16 @@ void launch(const ProtoForward& a, Context& context) {
         const int64_t parts = cosine ? kWarps : ceil_div(a.shape.features, kWarp * N);
         start(class_mean_kernel<T, N>, cosine ? Grid(classes) : Grid::of_warps(classes * parts),
               context, a, parts);
-        start(is_product(a.metric) ? logits_kernel<T, N, true> : logits_kernel<T, N, false>,
-              Grid::of_warps(a.shape.batch * a.shape.queries), context, a);
+        const auto logits = [&]<int Queries>() {
+          start(is_product(a.metric) ? logits_kernel<T, N, true, Queries>
+                                     : logits_kernel<T, N, false, Queries>,
+                Grid::of_warps(a.shape.batch * ceil_div(a.shape.queries, Queries)), context, a);
+        };
+        if constexpr (N >= 4) {
+          if (a.shape.batch * a.shape.queries >= kManyQueries)
+            return logits.template operator()<3>();
+        }
+        logits.template operator()<1>();
       });
 }
 
@@ -211,10 +290,15 @@ void launch(const ProtoBackward& a, Context& context) {
         const int64_t packs = a.shape.batch * a.shape.features / N;
         Acc<T>* grad_sums =
             a.members.shares ? context.scratch<Acc<T>>(packs * a.shape.ways * N) : nullptr;
-        start(product ? grad_query_kernel<T, N, true> : grad_query_kernel<T, N, false>,
-              Grid::of_warps(ceil_div(packs * a.shape.queries, kWarp)), context, a);
-        start(product ? grad_support_kernel<T, N, true> : grad_support_kernel<T, N, false>,
-              Grid::of_warps(ceil_div(packs * a.shape.ways, kAcross)), context, a, grad_sums);
+        const int64_t tiles = ceil_div(a.shape.ways, kClassTile);
+        if (tiles > 1) {
+          start(product ? grad_query_kernel<T, N, true> : grad_query_kernel<T, N, false>,
+                Grid::of_warps(ceil_div(packs * a.shape.queries, kWarp)), context, a);
+        }
+        const int across = a.shape.batch * a.shape.queries >= kManyQueries ? 16 : 4;
+        start(product ? pair_gradients_kernel<T, N, true> : pair_gradients_kernel<T, N, false>,
+              Grid(a.shape.batch * tiles * ceil_div(a.shape.features, across * N), kWarp), context,
+              a, across, grad_sums);
         if (grad_sums)
           start(grad_soft_kernel<T, N>, Grid::of_warps(a.shape.batch * a.shape.supports), context,
                 a, grad_sums);

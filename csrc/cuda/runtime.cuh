@@ -2,7 +2,12 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
 
+#include <cstring>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
@@ -17,9 +22,9 @@
 namespace rdfml {
 
 constexpr int kWarp = 32, kThreads = 256, kWarps = kThreads / kWarp;
-// Enough blocks to fill the largest card several times over. It is the same on every card, so that
-// the order of a sum follows from the shape alone.
-constexpr int64_t kMostBlocks = 2048;
+// Whole waves on an H100's 132 multiprocessors, whether each holds two, three, four or six blocks.
+// It is the same on every card, so that the order of a sum follows from the shape alone.
+constexpr int64_t kMostBlocks = 132 * 12;
 // Loads by one thread, over which its set-up and its share of a reduction are spread.
 constexpr int64_t kLeastLoads = 4;
 
@@ -36,6 +41,12 @@ struct Grid {
   }
 };
 
+inline void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  throw std::runtime_error(std::string("a CUDA kernel did not start: ") +
+                           cudaGetErrorString(error));
+}
+
 template <class... Parameters, class... Arguments>
 void start(void (*kernel)(Parameters...), Grid grid, Context& context, Arguments... arguments) {
   if (grid.blocks == 0) return;
@@ -46,10 +57,7 @@ void start(void (*kernel)(Parameters...), Grid grid, Context& context, Arguments
   config.blockDim = dim3(grid.threads);
   config.stream = static_cast<cudaStream_t>(context.stream);
   cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
-    throw std::runtime_error(std::string("a CUDA kernel did not start: ") +
-                             cudaGetErrorString(error));
-  }
+  check(cudaGetLastError());
 }
 
 // How many blocks share `loads` loads by one thread each, when `others` such groups run beside
@@ -71,20 +79,104 @@ struct alignas(pack_alignment(sizeof(T) * N)) Pack {
   RDFML_INLINE const T& operator[](int i) const { return at[i]; }
 };
 
+// N values as they lie in memory. Kernels fetch several of these before they widen any, so that the
+// loads are in flight together. Those of 16 bits stay two to a word, and so two to a register.
+template <class T, int N>
+struct Raw {
+  static constexpr bool kPaired = sizeof(T) == 2 && N % 2 == 0;
+  Pack<std::conditional_t<kPaired, uint32_t, T>, kPaired ? N / 2 : N> words;
+
+  __device__ __forceinline__ Acc<T> operator[](int i) const {
+    if constexpr (!kPaired) {
+      return words[i];
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return Half(static_cast<uint16_t>(words[i / 2] >> i % 2 * 16), Half::from_bits());
+    } else {
+      return __uint_as_float(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xffff0000);
+    }
+  }
+};
+
 template <int N, class T>
-__device__ __forceinline__ Pack<Acc<T>, N> load(const T* from) {
-  const Pack<T, N> raw = *reinterpret_cast<const Pack<T, N>*>(from);
+__device__ __forceinline__ Raw<T, N> fetch(const T* from) {
+  return *reinterpret_cast<const Raw<T, N>*>(from);
+}
+
+template <int N, class T>
+__device__ __forceinline__ Pack<Acc<T>, N> widen(const Raw<T, N>& raw) {
   Pack<Acc<T>, N> values;
   for (int i = 0; i < N; ++i) values[i] = raw[i];
   return values;
 }
 
 template <int N, class T>
-__device__ __forceinline__ void store(T* to, const Pack<Acc<T>, N>& values) {
-  Pack<T, N> raw;
-  for (int i = 0; i < N; ++i) raw[i] = values[i];
-  *reinterpret_cast<Pack<T, N>*>(to) = raw;
+__device__ __forceinline__ Pack<Acc<T>, N> load(const T* from) {
+  return widen(fetch<N>(from));
 }
+
+template <class T>
+__device__ __forceinline__ uint32_t paired(float low, float high) {
+#ifdef __CUDA_ARCH__  // One instruction converts both.
+  const auto pair = [&] {
+    if constexpr (std::is_same_v<T, Half>) {
+      return __floats2half2_rn(low, high);
+    } else {
+      return __floats2bfloat162_rn(low, high);
+    }
+  }();
+#else
+  const T pair[] = {low, high};
+#endif
+  uint32_t word;
+  memcpy(&word, &pair, sizeof(word));
+  return word;
+}
+
+template <class T, int N>
+__device__ __forceinline__ Raw<T, N> narrow(const Pack<Acc<T>, N>& values) {
+  Raw<T, N> raw;
+  if constexpr (Raw<T, N>::kPaired) {
+    for (int i = 0; i < N; i += 2) raw.words[i / 2] = paired<T>(values[i], values[i + 1]);
+  } else {
+    for (int i = 0; i < N; ++i) raw.words[i] = values[i];
+  }
+  return raw;
+}
+
+// nvcc splits an assignment of a whole pack into stores of four bytes, but not this intrinsic.
+template <int N, class T>
+__device__ __forceinline__ void store(T* to, const Pack<Acc<T>, N>& values) {
+  const Raw<T, N> raw = narrow<T>(values);
+  if constexpr (sizeof(raw) % 16 == 0) {
+    uint4 words[sizeof(raw) / 16];
+    memcpy(words, &raw, sizeof(raw));
+    for (unsigned i = 0; i < sizeof(raw) / 16; ++i)
+      __stwb(reinterpret_cast<uint4*>(to) + i, words[i]);
+  } else {
+    *reinterpret_cast<Raw<T, N>*>(to) = raw;
+  }
+}
+
+// Calls use(item, get(item)) for first, first + step and so on below `end`, with `Ahead` calls of
+// `get` before their uses. Memory is kept busy only by several loads from each thread.
+template <int Ahead, class Get, class Use>
+__device__ __forceinline__ void each_ahead(int64_t first, int64_t step, int64_t end, const Get& get,
+                                           const Use& use) {
+#pragma unroll 1
+  for (; first < end; first += Ahead * step) {
+    decltype(get(first)) got[Ahead];
+#pragma unroll
+    for (int i = 0; i < Ahead; ++i)
+      if (first + i * step < end) got[i] = get(first + i * step);
+#pragma unroll
+    for (int i = 0; i < Ahead; ++i)
+      if (first + i * step < end) use(first + i * step, got[i]);
+  }
+}
+
+// The loads that a thread keeps in flight. Unpacked data is rare, and gets the shortest code.
+template <int N>
+constexpr int kAhead = N == 1 ? 1 : 4;
 
 // Calls f(T{}, width). The width is 16 bytes' worth of T if the lengths and the pointers all divide
 // by that, and otherwise one.
@@ -105,24 +197,30 @@ __device__ __forceinline__ int64_t thread_in_grid() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
-// Every lane gets the sum over the lanes that are a multiple of `stride` from it.
+// Every lane gets the sum.
 template <class A>
-__device__ __forceinline__ A warp_sum(A value, int stride = 1) {
-  for (int gap = kWarp / 2; gap >= stride; gap /= 2)
-    value += __shfl_xor_sync(0xffffffff, value, gap);
+__device__ __forceinline__ A warp_sum(A value) {
+  for (int gap = kWarp / 2; gap >= 1; gap /= 2) value += __shfl_xor_sync(0xffffffff, value, gap);
   return value;
 }
 
-// Every thread gets the sum.
-static __device__ __forceinline__ double block_sum(double value) {
-  __shared__ double of_warp[kWarps];
-  value = warp_sum(value);
-  __syncthreads();  // The sum before this one has been read.
+// Every thread gets all threads' values, joined in a fixed order.
+template <class A, class F>
+__device__ __forceinline__ A block_reduce(A value, const F& join) {
+  __shared__ A of_warp[kWarps];
+  for (int gap = kWarp / 2; gap >= 1; gap /= 2)
+    value = join(value, __shfl_xor_sync(0xffffffff, value, gap));
+  __syncthreads();  // The result before this one has been read.
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
   __syncthreads();  // Every warp has written.
-  double total = 0;
-  for (int warp = 0; warp < kWarps; ++warp) total += of_warp[warp];
+  A total = of_warp[0];
+  for (int warp = 1; warp < kWarps; ++warp) total = join(total, of_warp[warp]);
   return total;
+}
+
+template <class A>
+__device__ __forceinline__ A block_sum(A value) {
+  return block_reduce(value, [](A first, A second) { return first + second; });
 }
 
 static __device__ __forceinline__ double block_sum(const double* values, int64_t count) {

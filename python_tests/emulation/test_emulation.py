@@ -54,8 +54,8 @@ def objects(tmp_path_factory):
     stable = "-DTORCH_TARGET_VERSION=0x020a000000000000"
     gxx("-c", stable, f"-I{csrc}", bindings, "-o", folder / "bindings.o")
     gxx("-c", "-O2", "-fcf-protection=none", SHIM / "scheduler.cpp", "-o", folder / "scheduler.o")
-    for op in OPS:
-        compile_kernel(csrc, op, folder)
+    for kernel in csrc.glob("cuda/*.cu"):
+        compile_kernel(csrc, kernel.stem, folder)
     return folder
 
 
@@ -86,7 +86,12 @@ def test_the_cuda_kernels_pass_the_parity_tests(objects):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "symptom"),
     [
-        ("pgd.cu", "at >= a.samples", "at > a.samples", "AddressSanitizer: heap-buffer-overflow"),
+        (
+            "pgd.cu",
+            "first < a.sample_size",
+            "first <= a.sample_size",
+            "AddressSanitizer: heap-buffer-overflow",
+        ),
         (
             "runtime.cuh",
             "__syncthreads();  // Every warp has written.",

@@ -32,7 +32,7 @@ def _soft_proto(x):
 
 def _step_by_channel(x):
     eps = torch.linspace(0.1, 0.4, x.shape[1], device=x.device).view(-1, 1, 1)
-    return ops.pgd_step(x, x / 2, x - 0.3, step_size=eps / 2, eps=eps, bounds=(eps, 1 - eps))
+    return ops.pgd_step(x, x / 2, x - 0.3, step_size=eps / 2, eps=eps, bounds=(-eps / 9, 1 - eps))
 
 
 def _channels(x, value):
@@ -240,5 +240,5 @@ def test_over_two_to_the_31_elements(device):
     x = torch.zeros(1, 2, 2**30 + 8, dtype=torch.bfloat16, device=device)
     x[0, 1, -8:] = 2**20
     assert ops.channel_moments(x)[0].tolist() == pytest.approx([0, 2**-7], rel=1e-4)
-    ops.pgd_step(x, x, x, step_size=1, eps=1, bounds=(0.5, 2), out=x)
-    assert x[0, 1, -9:].tolist() == [0.5] + [2] * 8
+    ops.pgd_step(x, x, x, step_size=2**19, eps=2**18, bounds=None, out=x)
+    assert x[0, 1, -9:].tolist() == [0] + [5 * 2**18] * 8

@@ -28,7 +28,7 @@ def test_native_prototype_kernels_fill_a_card_at_the_papers_shapes(native):
     rx.ops.proto_logits(support, torch.arange(25) % 5, query, 5).sum().backward()
     means, *others = launches()
     assert means == 4 * 5 * 640 // (32 * 4)  # A warp for every 32 loads of a row: all there are.
-    assert len(others) == 3
+    assert len(others) == 2
     assert min(others) >= MULTIPROCESSORS
 
 

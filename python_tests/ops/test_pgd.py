@@ -14,6 +14,7 @@ from parity import (
 )
 
 from rdfml_ext import InputError, ops
+from rdfml_ext._support.ranges import noisy_on_purpose
 
 pytestmark = pytest.mark.usefixtures("backend")
 every_norm = pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -30,8 +31,8 @@ def definition(adv, clean, grad, step_size, eps, norm, bounds=(0, 1)):
     return (clean + offset).clamp(*bounds)
 
 
-def inputs(shape, device, dtype=torch.float32):
-    clean = torch.rand(shape)
+def inputs(shape, device, dtype=torch.float32, low=0.0, high=1.0):
+    clean = low + (high - low) * torch.rand(shape)
     return [
         t.to(device, dtype) for t in (clean + 0.1 * torch.randn(shape), clean, torch.randn(shape))
     ]
@@ -43,7 +44,7 @@ def inputs(shape, device, dtype=torch.float32):
 @every_norm
 @pytest.mark.parametrize("shape", [(5, 1), (3, 3, 5, 7), (4, 3, 8, 8), (2, 20000)], ids=str)
 def test_parity(shape, norm, layout, dtype, device):
-    adv, clean, grad = inputs(shape, device, dtype)
+    adv, clean, grad = inputs(shape, device, dtype, 0.11, 0.79)
     settings = {**SETTINGS, "norm": norm, "bounds": (0.1, 0.8)}
     result = ops.pgd_step(laid_out(adv, layout), laid_out(clean, layout), grad, **settings)
     assert result.dtype == dtype
@@ -115,8 +116,9 @@ def test_a_zero_gradient_gives_no_step_and_a_zero_radius_the_clean_image(norm, d
 def test_nan_and_infinity_go_as_in_the_reference(which, poison, norm, device):
     tensors = inputs((2, 20), device)
     tensors[which][0, 3] = poison
-    result = ops.pgd_step(*tensors, **SETTINGS, norm=norm)
-    assert_near(result, ops.reference.pgd_step(*tensors, **SETTINGS, norm=norm))
+    settings = {**SETTINGS, "norm": norm, "bounds": None if which == 1 else (0, 1)}
+    result = ops.pgd_step(*tensors, **settings)
+    assert_near(result, ops.reference.pgd_step(*tensors, **settings))
     assert result[1].isfinite().all()
 
 
@@ -160,9 +162,11 @@ def settings_of_shape(form, shape, device):
 @pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
 @every_norm
 @pytest.mark.parametrize("form", ["sample", "channel", "both", "element"])
-@pytest.mark.parametrize("shape", [(5, 4), (3, 3, 5, 7), (2, 3, 40, 40), (2, 7, 4, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5, 4), (3, 3, 5, 7), (2, 3, 40, 40), (2, 7, 4, 2), (2, 72)], ids=str
+)
 def test_settings_may_be_tensors(shape, form, norm, layout, dtype, device):
-    adv, clean, grad = inputs(shape, device, dtype)
+    adv, clean, grad = inputs(shape, device, dtype, 0.46, 0.54)
     _, _, low, high = values = settings_of_shape(form, shape, device)
     step_size, eps, *_ = (
         values if norm == "linf" else 3 * settings_of_shape("sample", shape, device)
@@ -171,7 +175,7 @@ def test_settings_may_be_tensors(shape, form, norm, layout, dtype, device):
         "step_size": step_size / 5,
         "eps": eps / 5,
         "norm": norm,
-        "bounds": (low / 2, 1 - high / 2),
+        "bounds": (0.45 - low / 10, 0.55 + high / 10),
     }
     result = ops.pgd_step(laid_out(adv, layout), clean, grad, **settings)
     assert result.dtype == dtype
@@ -218,12 +222,36 @@ def test_wrong_values_in_a_tensor_are_named_on_the_cpu(name):
         )
 
 
-@pytest.mark.filterwarnings("error")
-def test_normalised_images_warn_only_under_the_default_bounds():
+@pytest.mark.parametrize("bounds", [(0.0, 1.0), (-1, 1), (torch.zeros(3, 1, 1), 1.0)], ids=str)
+def test_clean_images_outside_the_bounds_are_refused(bounds):
     adv, clean, grad = inputs((9, 3, 4, 4), "cpu")
-    ops.pgd_step(adv, clean, grad, **SETTINGS)
-    clean = 4 * clean - 2
-    assert (ops.pgd_step(clean, clean, grad, **SETTINGS, bounds=None) - clean).abs().max() < 0.051
-    ops.pgd_step(clean, clean, grad, **SETTINGS, bounds=(0.0, 1.0))
-    with pytest.warns(UserWarning, match="outside the default bounds"):
-        ops.pgd_step(clean, clean, grad, **SETTINGS)
+    ops.pgd_step(adv, clean, grad, **SETTINGS, bounds=bounds)
+    clean[7, 1, 2, 3] = 1.5
+    for _ in range(2):
+        with pytest.raises(InputError, match="pass their own bounds, or bounds=None"):
+            ops.pgd_step(adv, clean, grad, **SETTINGS, bounds=bounds)
+    assert (ops.pgd_step(adv, clean, grad, **SETTINGS, bounds=None) - clean).abs().max() < 0.101
+
+
+@pytest.mark.parity
+@every_dtype
+@every_norm
+@pytest.mark.parametrize("eps", [0.5 / 255, 8 / 255, 0.7])
+def test_the_result_stays_in_the_ball_in_any_type_and_under_any_bounds(eps, norm, dtype, device):
+    adv, clean, grad = inputs((3, 1000), device, dtype, -2, 2)
+    clean[:, :50] *= 1e-5
+    with noisy_on_purpose():  # As on a GPU, where most batches are not read.
+        result = ops.pgd_step(adv, clean, grad, step_size=eps, eps=eps, norm=norm)
+    offset = result.double() - clean.double()
+    assert offset.norm(2 if norm == "l2" else torch.inf, 1).max() <= eps + 1e-6
+    assert (result <= clean.clamp(min=1)).all()
+    assert (result >= clean.clamp(max=0)).all()
+
+
+@pytest.mark.parity
+def test_an_l2_step_on_hundreds_of_tiles(device):
+    """On a GPU, the first samples are then written while later ones are summed."""
+    adv, clean, grad = inputs((140, 1025), device)
+    grad[::2, :1024] = 0
+    expected = definition(adv.double(), clean.double(), grad.double(), **SETTINGS, norm="l2")
+    assert_near(ops.pgd_step(adv, clean, grad, **SETTINGS, norm="l2", out=adv), expected)

@@ -64,8 +64,8 @@ def test_parity(shape, metric, dtype, device):
 
 @pytest.mark.parity
 def test_thousands_of_queries(device):
-    """On a GPU, their warps then share blocks."""
-    check(*task(21, 11, 100, 12, 3, device), 3, "cosine")
+    """On a GPU, a warp then takes several, and warps share blocks."""
+    check(*task(82, 11, 100, 12, 3, device), 3, "cosine")
 
 
 @pytest.mark.parity

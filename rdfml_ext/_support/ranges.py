@@ -1,7 +1,6 @@
-"""Noticing images that are far outside [0, 1], at next to no cost."""
+"""Checking the values of images inside inner loops, at next to no cost."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,9 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from rdfml_ext._support.torch_internals import transforms_are_active
-
-_SAMPLES = 4
+from rdfml_ext._support.torch_internals import transforms_are_active, version_of
 
 
 class _Thread(threading.local):
@@ -23,7 +20,7 @@ _thread = _Thread()
 
 @contextmanager
 def noisy_on_purpose() -> Iterator[None]:
-    """A block in which images may leave [0, 1] without a warning."""
+    """A block in which images may leave their range, and are not checked."""
     before, _thread.expects_noise = _thread.expects_noise, True
     try:
         yield
@@ -32,35 +29,32 @@ def noisy_on_purpose() -> Iterator[None]:
 
 
 class RangeWatch:
-    """Reads a few images of a batch, and warns if they lie more than `slack` outside [0, 1].
+    """Runs `check(images, *limits)`, which raises, on images that have not passed it yet.
 
-    A loop that passes the same batch again pays nothing. On an accelerator reading is a wait, so
-    there it happens once for each size of image.
+    A loop that gives the same batch again pays nothing. On an accelerator reading is a wait, so
+    there only the first batch of each size of image is read.
     """
 
-    def __init__(self, slack: float, message: str) -> None:
-        self._slack = slack
-        self._message = message
-        self._last: Callable[[], Tensor | None] = lambda: None
-        self._seen: set[tuple[torch.device, torch.Size]] = set()
+    def __init__(self, check: Callable[..., None]) -> None:
+        self._check = check
+        self._last: tuple[Callable[[], Tensor | None], object] = lambda: None, None
+        self._passed: set[object] = set()
 
-    def __call__(self, images: Tensor) -> None:
-        if torch.compiler.is_compiling() or self._last() is images or _thread.expects_noise:
+    def __call__(self, images: Tensor, *limits: float | Tensor) -> None:
+        if torch.compiler.is_compiling() or _thread.expects_noise or transforms_are_active():
             return
-        self._last = weakref.ref(images)
-        if images.numel() == 0 or images.is_meta or transforms_are_active():
+        numbers = [None if isinstance(limit, Tensor) else limit for limit in limits]
+        last, state = self._last
+        if last() is images and state == (version_of(images), numbers):
             return
-        if torch.jit.is_tracing() or not (images.is_cpu or self._is_new(images)):
+        if images.numel() == 0 or images.is_meta or torch.jit.is_tracing():
             return
-        rows = torch.atleast_1d(images.detach())
-        sample = rows[:: -(-len(rows) // _SAMPLES)] if rows.dim() > 1 else rows
-        low, high = torch.stack([sample.amin(), sample.amax()]).tolist()
-        if low < -self._slack or high > 1 + self._slack:
-            warnings.warn(self._message, stacklevel=4)
-
-    def _is_new(self, images: Tensor) -> bool:
-        key = images.device, images.shape[1:]
-        if key in self._seen or (images.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return False
-        self._seen.add(key)
-        return True
+        kind = images.device, images.dtype, images.shape[1:], *numbers
+        if images.is_cpu:
+            self._check(images.detach(), *limits)
+        elif kind not in self._passed:
+            if images.is_cuda and torch.cuda.is_current_stream_capturing():
+                return
+            self._check(images.detach(), *limits)
+            self._passed.add(kind)
+        self._last = weakref.ref(images), (version_of(images), numbers)

@@ -125,6 +125,11 @@ def saved_tensors_are_hooked() -> bool:
     return _saved_tensor_hooks(True) is not None
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been changed in place. A tensor of inference mode keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def is_on_custom_device(tensor: Tensor) -> bool:
     """A device that is written in Python is itself a dispatch mode and a subclass of `Tensor`."""
     return tensor.device.type == _custom_device_type()

@@ -9,7 +9,7 @@ from torch import Tensor
 from rdfml_ext._support.errors import InputError, check_choice
 from rdfml_ext.nn.preprocess import check_pixel_range
 from rdfml_ext.ops import pgd_step
-from rdfml_ext.ops._checks import Bounds, Setting, acc_dtype
+from rdfml_ext.ops._checks import Bounds, Setting, acc_dtype, watch_bounds
 
 _SLACK = 1e-3  # Of the range: rounding can overshoot a bound, but never by a grey level.
 # Rounding a 16-bit image can leave an L2 ball. Pulling it in by these factors is tried in turn.
@@ -63,7 +63,7 @@ class Ball:
     def around(
         cls, images: Tensor, eps: Setting, norm: str, bounds: Bounds, check: bool = True
     ) -> "Ball":
-        """Checking the images against the bounds waits for their device."""
+        """`check` waits for the device. Without it, a GPU's first batch alone is checked."""
         if not images.is_floating_point():
             check_pixel_range(images)
         low, high = (
@@ -71,9 +71,11 @@ class Ball:
         )
         clean = images.detach().to(acc_dtype(images))
         ball = cls(clean, placed(eps, images), norm, low, high, images.dtype)
-        inside = ball.step(clean, torch.zeros_like(clean), 0.0)
+        inside = ball.clip(clean)
         if check and bounds is not None and clean.numel() > 0:
             ball._check(inside)
+        elif bounds is not None:
+            watch_bounds(images, low, high)
         return cls(inside.to(images.dtype).to(clean.dtype), ball.eps, norm, low, high, images.dtype)
 
     def _check(self, inside: Tensor) -> None:

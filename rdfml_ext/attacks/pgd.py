@@ -64,7 +64,7 @@ class PGD(Attack):
         """Adversarial images to train on: the last iterate, after every step on every image.
 
         The model runs in the mode that it is in, and its running statistics are put back
-        afterwards. On a GPU nothing waits for the device, so the images are not checked there.
+        afterwards. On a GPU, only the first batch of each shape waits for its check.
 
         Args:
             labels: They reach `loss_fn` unchecked, so they may be such as the clean logits.

@@ -129,10 +129,13 @@ class Stacked:
                 scale, shift, mean, var = (
                     joined(f"{name}.bn.{key}") for key in BatchNorm._fields[:4]
                 )
+                mean = mean - joined(
+                    f"{name}.conv.bias"
+                )  # cuDNN would add it in a pass of its own.
                 norm = BatchNorm(scale, shift, mean, var, eps=block.bn.eps)
                 limits = [g.limit(f"{name}.conv") for g in guards if f"{name}.conv" in g.layers]
                 limit, targets = torch.cat(limits) if limits else None, torch.stack([mean, var])
-                self.blocks.append((limit, weight, joined(f"{name}.conv.bias"), norm, targets))
+                self.blocks.append((limit, weight, norm, targets))
         self.weight = joined("classifier.weight").unflatten(0, (self.count, -1)).mT
         self.bias = joined("classifier.bias").view(self.count, 1, -1)
 
@@ -141,9 +144,9 @@ class Stacked:
         x = (x.flip(2) if self.preprocess.bgr else x).transpose(0, 1).flatten(1, 2)
         x, losses = ((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last), []
         x = filter_images(x, *self.filter) if self.filter else x
-        for limit, weight, bias, norm, targets in self.blocks:
+        for limit, weight, norm, targets in self.blocks:
             x = x if limit is None else x.clamp(max=limit.to(x.dtype))
-            x = F.conv2d(x, weight, bias, padding=1, groups=self.count)
+            x = F.conv2d(x, weight, padding=1, groups=self.count)
             x, stats = norm_act(x, norm, tail=Tail(slope=0.0, window=2), with_stats=True)
             losses.append((stats - targets).view(2, self.count, -1).norm(dim=2))
         features = x.reshape(len(x), self.count, -1).transpose(0, 1)

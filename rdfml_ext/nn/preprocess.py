@@ -17,11 +17,8 @@ _RANGE_SLACK = 1e-3
 # CUDA's antialiasing holds its filter in shared memory, which runs out at a factor of about 94.
 _MOST_SHRINKING = 32
 
-# For inner loops, where a refusal would cost a pass over the batch.
-watch_pixels = RangeWatch(
-    0.4,  # Attacks and mild noise stay within this, and normalised images do not.
-    "the images lie far outside [0, 1]: divide by 255, and leave normalising to the model",
-)
+# Attacks and mild noise stay within this of [0, 1], and normalised images do not.
+_NOISE_SLACK = 0.4
 
 
 def check_images(images: Tensor, name: str = "images") -> None:
@@ -31,15 +28,27 @@ def check_images(images: Tensor, name: str = "images") -> None:
     check_pixel_range(images, name)
 
 
-def check_pixel_range(images: Tensor, name: str = "images") -> None:
+def check_pixel_range(images: Tensor, name: str = "images", slack: float = _RANGE_SLACK) -> None:
     if not images.is_floating_point():
         raise InputError(f"{name} must be floats in [0, 1], not {images.dtype}: divide by 255")
     if images.numel() == 0:
         return
-    low, high = (float(bound) for bound in images.detach().aminmax())
-    if not (low >= -_RANGE_SLACK and high <= 1 + _RANGE_SLACK):
-        hint = "divide by 255" if low >= 0 else "leave normalising to the model"
+    low, high = float(images.detach().amin()), float(images.detach().amax())
+    if not (low >= -slack and high <= 1 + slack):
+        hint = "divide by 255" if low >= 0 else "leave normalising to the model, and clamp noise"
         raise InputError(f"{name} must lie in [0, 1], but span [{low:.3g}, {high:.3g}]: {hint}")
+
+
+def _check_roughly(images: Tensor) -> None:
+    """NaN is left to show in the result, as a diverging loop expects."""
+    try:
+        check_pixel_range(images, slack=_NOISE_SLACK)
+    except InputError:
+        if not images.isnan().any():
+            raise
+
+
+watch_pixels = RangeWatch(_check_roughly)
 
 
 def resize(images: Tensor, size: int, enlarge: str = "bilinear") -> Tensor:
@@ -58,7 +67,9 @@ def resize(images: Tensor, size: int, enlarge: str = "bilinear") -> Tensor:
     wide = images.to(torch.promote_types(images.dtype, torch.float32))
     if side < size:
         return F.interpolate(wide, (size, size), mode=enlarge)
-    if side <= _MOST_SHRINKING * size:
+    # The gradient of torch's own antialiasing has no deterministic form on a GPU.
+    repeatable = images.is_cpu or not torch.are_deterministic_algorithms_enabled()
+    if side <= _MOST_SHRINKING * size and repeatable:
         return F.interpolate(wide, (size, size), mode="bilinear", antialias=True)
     old, new = (torch.arange(n, dtype=wide.dtype, device=wide.device) + 0.5 for n in (side, size))
     weights = F.normalize((1 - (old * size / side - new[:, None]).abs()).relu(), p=1)

@@ -13,15 +13,9 @@ METRICS = ("sqeuclidean", "euclidean", "cosine", "dot")
 DISTANCES = ("l2", "squared")
 Setting = float | Tensor
 Bounds = tuple[Setting, Setting] | None
-# The default `bounds`. A caller who writes (0, 1) out gives another object, and gets no warning.
-UNIT_BOUNDS = (0.0, 1.0)
 _NUMBERS = (float, int)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_watch_clean_images = RangeWatch(
-    0.01,  # Rounding, and resizing that overshoots, stay within this.
-    "clean has values outside the default bounds of [0, 1], and clipping moves those further than "
-    "eps; for normalised images pass their own bounds, or bounds=None",
-)
+_SLACK = 0.01  # Of the bounds' range. Rounding, and resizing that overshoots, stay within this.
 
 
 def acc_dtype(tensor: Tensor) -> torch.dtype:
@@ -169,6 +163,28 @@ def check_setting_values(step_size: Setting, eps: Setting, low: Setting, high: S
         raise InputError(f"bounds must be (low, high) with low <= high, not {low, high}")
 
 
+def _check_within_bounds(images: Tensor, low: Setting, high: Setting) -> None:
+    if isinstance(low, Tensor) or isinstance(high, Tensor):
+        if is_mapped(*(bound for bound in (low, high) if isinstance(bound, Tensor))):
+            return
+        check_setting_values(0.0, 0.0, low, high)
+        slack = _SLACK * torch.as_tensor(high - low).nan_to_num(posinf=1.0)
+        outside = bool(((images < low - slack) | (images > high + slack)).any())
+    else:
+        margin = _SLACK * (high - low if high - low < math.inf else 1)
+        outside = float(images.amin()) < low - margin or float(images.amax()) > high + margin
+    if outside:
+        least, most = float(torch.as_tensor(low).min()), float(torch.as_tensor(high).max())
+        raise InputError(
+            f"the clean images must lie in the bounds [{least:.3g}, {most:.3g}], but span "
+            f"[{float(images.amin()):.3g}, {float(images.amax()):.3g}]: for normalised images pass "
+            "their own bounds, or bounds=None"
+        )
+
+
+watch_bounds = RangeWatch(_check_within_bounds)
+
+
 def check_pgd(
     adv: Tensor,
     clean: Tensor,
@@ -203,8 +219,8 @@ def check_pgd(
             _check_setting("bounds", low, adv),
             _check_setting("bounds", high, adv),
         )
-    if not torch.compiler.is_compiling() and bounds is UNIT_BOUNDS:
-        _watch_clean_images(clean)
+    if bounds is not None and (not are_numbers(settings) or low <= high):
+        watch_bounds(clean, *settings[2:])
     if out is not None:
         if out.dtype != adv.dtype:
             raise InputError(f"out must have adv's dtype {adv.dtype}, not {out.dtype}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.ops import _checks, reference
 from rdfml_ext.ops._backend import runs_natively
-from rdfml_ext.ops._checks import UNIT_BOUNDS, Bounds, Setting
+from rdfml_ext.ops._checks import Bounds, Setting
 from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, register_fake
 
 
@@ -22,7 +22,7 @@ def pgd_step(
     step_size: Setting,
     eps: Setting,
     norm: str = "linf",
-    bounds: Bounds = UNIT_BOUNDS,
+    bounds: Bounds = (0.0, 1.0),
     out: Tensor | None = None,
 ) -> Tensor:
     """Ascend along `grad`, project onto the `eps` ball around `clean`, and clip to `bounds`.
@@ -33,16 +33,17 @@ def pgd_step(
         step_size, eps: Numbers, or tensors that broadcast to `adv`: (N, 1, 1, 1) by sample, or
             (C, 1, 1) by channel. Under "l2", values by channel scale each channel's unit, so that
             `eps / std` on normalised images is the ball of radius `eps` on their pixels.
-        bounds: (low, high), each a number or such a tensor; or None. If the default is left in
-            place for images outside [0, 1], there is a warning.
+        bounds: (low, high), each a number or such a tensor; or None. Clean images that lie
+            outside them are refused. On a GPU, only the first batch of each shape is read.
         norm: "linf" steps along the gradient's sign. "l2" steps along its direction and projects
             each sample on its own; a zero gradient gives no step.
         out: Where to write; it may be one of the inputs. Such a call is not differentiable.
 
     Returns:
-        A tensor like `adv`. It is rounded once, so a 16-bit result may lie half an ulp outside
-        the ball. Under "linf" a NaN gradient gives no step, and a NaN in `adv` or `clean` stays in
-        its element. Under "l2" any NaN, or an infinite gradient, makes its whole sample NaN.
+        A tensor like `adv`. It lies in the ball, whatever the bounds, and in 16 bits is rounded
+        inwards to stay there. Under "linf" a NaN gradient gives no step, and a NaN in `adv` or
+        `clean` stays in its element. Under "l2" any NaN, or an infinite gradient, makes its whole
+        sample NaN.
     """
     settings = _checks.check_pgd(adv, clean, grad, step_size, eps, norm, bounds, out)
     plain = _checks.are_numbers(settings)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rdfml_ext.ops import _checks
-from rdfml_ext.ops._checks import UNIT_BOUNDS, Bounds, Setting, acc_dtype
+from rdfml_ext.ops._checks import Bounds, Setting, acc_dtype
 
 __all__ = ["bn_stat_loss", "channel_moments", "pgd_step", "proto_logits"]
 
@@ -160,7 +160,7 @@ def pgd_step(
     step_size: Setting,
     eps: Setting,
     norm: str = "linf",
-    bounds: Bounds = UNIT_BOUNDS,
+    bounds: Bounds = (0.0, 1.0),
     out: Tensor | None = None,
 ) -> Tensor:
     settings = _checks.check_pgd(adv, clean, grad, step_size, eps, norm, bounds, out)
@@ -168,17 +168,28 @@ def pgd_step(
     dtype, wide = adv.dtype, acc_dtype(adv)
     adv, clean, grad = (tensor.to(wide) for tensor in (adv, clean, grad))
     step_size, eps, low, high = (s.to(wide) if isinstance(s, Tensor) else s for s in settings)
+    # The bounds are widened to hold `clean`, so that clipping never moves a pixel away from it.
+    least, most = torch.where(clean < low, clean, low), torch.where(clean > high, clean, high)
     if norm == "linf":
-        moved = adv + step_size * grad.nan_to_num(0.0).sign()
-        least, most = clean - eps, clean + eps
-        inside = torch.where(moved < least, least, torch.where(moved > most, most, moved))
+        least, most = _clipped(clean - eps, least, most), _clipped(clean + eps, least, most)
+        inside = _clipped(adv + step_size * grad.nan_to_num(0.0).sign(), least, most)
         inside = torch.where(clean.isnan(), clean, inside)
     elif adv.numel() == 0:
         inside = adv + clean + grad
     else:
-        inside = clean + _l2_offset(adv - clean, grad, step_size, eps)
-    result = inside.clamp(min=low).clamp(max=high).to(dtype)
+        inside = _clipped(clean + _l2_offset(adv - clean, grad, step_size, eps), least, most)
+        least, most = inside.minimum(clean), inside.maximum(clean)
+    result = inside.to(dtype)
+    if dtype != wide:
+        nearest = result.detach()
+        outside = (nearest < least) | (nearest > most)
+        inwards = nearest.nextafter(torch.where(nearest < least, math.inf, -math.inf).to(dtype))
+        result = result + torch.where(outside, inwards - nearest, 0)
     return result if out is None else out.copy_(result)
+
+
+def _clipped(values: Tensor, least: Tensor, most: Tensor) -> Tensor:
+    return torch.where(values < least, least, torch.where(values > most, most, values))
 
 
 class BatchNorm(NamedTuple):

@@ -1,6 +1,7 @@
 // Just enough of CUDA to run the kernels' own source on the host. See scheduler.cpp.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -14,6 +15,9 @@
 struct dim3 {
   unsigned x;
   dim3(unsigned x = 1) : x(x) {}
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
 };
 extern dim3 threadIdx, blockIdx, blockDim;
 
@@ -31,6 +35,17 @@ uint64_t exchange(uint64_t bits, int lane_mask);
 
 void __syncthreads();
 
+inline void __threadfence() {}
+inline float __uint_as_float(unsigned bits) {
+  return std::bit_cast<float>(bits);
+}
+inline void __stwb(uint4* to, uint4 value) {
+  *to = value;
+}
+inline unsigned atomicAdd(unsigned* counter, unsigned amount) {
+  return (*counter += amount) - amount;
+}
+
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int lane_mask) {
   uint64_t bits = 0;
@@ -46,6 +61,10 @@ void cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Paramet
   shim::run_grid(config->gridDim.x, config->blockDim.x, [&] { kernel(arguments...); });
 }
 
+inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
+  std::memset(to, value, bytes);
+  return cudaSuccess;
+}
 inline cudaError_t cudaGetLastError() {
   return cudaSuccess;
 }
