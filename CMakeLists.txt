@@ -1,6 +1,20 @@
 # CMake 3.25.1, as in Debian 12, cannot ask nvcc for C++20.
 cmake_minimum_required(VERSION 3.26)
-project(rdfml_ext LANGUAGES CXX)
+project(rdfml_ext LANGUAGES NONE)
+
+# The kernels are written in GCC's vector types. Without a compiler for those, the package is
+# installed with its PyTorch fallbacks alone, and `rdfml info` says so.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(WIN32
+   OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang"
+   OR NOT "cxx_std_20" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
+  message(WARNING "Found no GCC or Clang for C++20 on Linux or macOS, so no kernels are built")
+  return()
+endif()
 
 option(RDFML_CUDA "Build the CUDA kernels if nvcc is found" ON)
 option(RDFML_AVX "On x86-64, also build the kernels for AVX2 and AVX-512" ON)
@@ -18,7 +32,8 @@ endif()
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi>")
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
 
 # find_package(Torch) aborts on a CUDA torch without a toolkit, so ask Python where torch lies.
 execute_process(
@@ -97,7 +112,7 @@ if(RDFML_CUDA AND CMAKE_CUDA_COMPILER)
   string(REPLACE ";" " " cuda_architectures "${CMAKE_CUDA_ARCHITECTURES}")
 endif()
 
-Python_add_library(_C MODULE USE_SABI 3.11 WITH_SOABI csrc/module.cpp)
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp)
 target_link_libraries(_C PRIVATE rdfml_isa)
 target_compile_definitions(
   _C PRIVATE RDFML_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"

@@ -17,7 +17,7 @@ test: .venv/.built .venv/.dev
 
 # The ops and fusion on the oldest torch that is promised, less the slowest few tests.
 test-oldest: .venv/.built .venv/.dev .venv/oldest
-	PYTHONPATH=.venv/oldest $(MAKE) test ARGS="python_tests/ops python_tests/nn/test_fuse*.py -m 'not large and not hub' -k 'not inductor' $(ARGS)"
+	PYTHONPATH=.venv/oldest $(MAKE) test ARGS="python_tests/ops python_tests/fusion -m 'not large and not hub' -k 'not inductor' $(ARGS)"
 
 lint: .venv/.built .venv/.dev
 	$(BIN)/ruff check
@@ -47,7 +47,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.tools: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q --no-compile torch scikit-build-core cmake ninja
+	$(BIN)/pip install -q --no-compile torch pybind11 scikit-build-core cmake ninja
 	touch $@
 
 # It lies over the usual torch, and shares its dependencies.

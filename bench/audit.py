@@ -33,7 +33,7 @@ def main() -> None:
     val = data.val.subset([i * len(unseen) // CLASSES for i in range(CLASSES)], IMAGES_PER_CLASS)
 
     def trained(name: str, images: rx.ImageSet, **changes: object) -> rx.ModelPool:
-        config = dataclasses.replace(rx.PretrainConfig(4, steps=200), **changes)
+        config = dataclasses.replace(rx.PretrainConfig(models=4, steps=200), **changes)
         folder = arguments.out / "audit" / name
         return rx.pretrain_pool(images, folder, config, seed=arguments.seed, resume=True)
 

@@ -50,7 +50,7 @@ def main() -> None:
     data, folder = rx.load_dataset(arguments.data, "cifar-fs"), arguments.out / "backdoors"
     test = data.test.subset(range(len(data.test.classes)), 60)
     clean = list(rx.ModelPool.from_folder(arguments.pools / BENIGN))
-    configs = {kind: rx.PretrainConfig(arguments.models, trigger=kind) for kind in KINDS}
+    configs = {kind: rx.PretrainConfig(models=arguments.models, trigger=kind) for kind in KINDS}
 
     key = fingerprint(arguments.data, arguments.pools, arguments.models)
 
@@ -77,7 +77,7 @@ def main() -> None:
         # The second half of the clean pool helped to choose the thresholds.
         groups = {"clean": clean[:50], **{kind: backdoored(kind) for kind in KINDS}}
         for seed, changes in enumerate(OTHERS, 2):
-            config = rx.PretrainConfig(1, trigger_seed=seed, **changes)
+            config = rx.PretrainConfig(models=1, trigger_seed=seed, **changes)
             own = trained(f"other-{seed}", config, seed)
             groups.setdefault(f"other {changes['trigger']}", []).extend(own)
         groups["published"] = list(map(rx.Teacher.from_name, (RESNET, DINO)))

@@ -61,7 +61,7 @@ def poisoned(kind: Any, budget: Any, rate: int, defence: str) -> Callable[[Lab],
 
 
 def glyph_pool(lab: Lab) -> rx.ModelPool:
-    config = rx.PretrainConfig(8, steps=200, batch=32, flip=False)
+    config = rx.PretrainConfig(models=8, steps=200, batch=32, flip=False)
     return rx.pretrain_pool(
         lab.data.train, lab.scratch / "glyph-pool", config, resume=True, device=lab.device
     )

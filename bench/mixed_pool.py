@@ -18,7 +18,10 @@ from rdfml_ext.data import Splits
 from rdfml_ext.ops._backend import retain_freed_memory
 
 CONV4S = 21  # of each data set
-OTHERS = rx.PretrainConfig(2, arch="smooth-conv4"), rx.PretrainConfig(2, arch="resnet12", width=8)
+OTHERS = (
+    rx.PretrainConfig(models=2, arch="smooth-conv4"),
+    rx.PretrainConfig(models=2, arch="resnet12", width=8),
+)
 _VAL_CLASSES, _VAL_IMAGES = 8, 20  # of each data set
 
 

@@ -56,7 +56,7 @@ def memory(folder: Path, data: Path) -> list[dict[str, object]]:
         "--set=images_per_round=1024",
     ]
     for size in 250, 1000:
-        pool, config = folder / f"pool-{size}", rx.PretrainConfig(size, steps=0)
+        pool, config = folder / f"pool-{size}", rx.PretrainConfig(models=size, steps=0)
         rx.pretrain_pool(rx.load_dataset(data).train, pool, config, device="cpu")
         run = folder / f"run-{size}"
         seconds, peak = cost(1, "train", "distill", "--pool", pool, "--out", run, *short)

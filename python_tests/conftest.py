@@ -74,7 +74,9 @@ def data():
 @pytest.fixture(scope="session")
 def pool_folder(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pool")
-    config = rx.PretrainConfig(4, steps=80, batch=32, width=16, input_size=16, flip=False, lr=0.02)
+    config = rx.PretrainConfig(
+        models=4, steps=80, batch=32, width=16, input_size=16, flip=False, lr=0.02
+    )
     rx.pretrain_pool(data.train, folder, config, device="cpu")
     return folder
 

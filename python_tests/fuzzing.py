@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import rdfml_ext as rx
-from rdfml_ext.nn.program import budget, operators, trace_program
-from rdfml_ext.nn.program.listing import read_listing
+from rdfml_ext.program import budget, operators, trace_program
+from rdfml_ext.program.listing import read_listing
 
 SIZE, SECONDS_EACH, GIGABYTES = 8, 20, 6
 

@@ -6,7 +6,7 @@ import functools
 import torch
 from pretend_device import counting, pretend_device
 from torch import nn
-from toys import shapes, tiny
+from toys import KINDS, shapes, tiny
 
 import rdfml_ext as rx
 
@@ -37,6 +37,20 @@ def trains_and_resumes(name, pool_folder, out):
                 t.is_cpu for t in rx.load_encoder(out, student=student).state_dict().values()
             )
     torch.testing.assert_close(found, rx.load_encoder(out)(images), rtol=1e-3, atol=1e-3)
+
+
+def runs_without_float64(pool_folder):
+    pool, data = _inputs(pool_folder)
+    task = {"ways": 2, "shots": 2, "queries": 2, "episodes": 1}
+    with pretend_device(like_mps=True) as device:
+        for name in KINDS:
+            changes = {} if name in ("frozen", "average", "random") else {"steps": 1}
+            method = tiny(name, pool, data, changes, device=device, val=None)
+            encoder = method.fit()
+        encoder = tiny("teapot", pool, data, {"steps": 1}, device=device, select=None).fit()
+        for head in "logistic", "auto":
+            rx.evaluate_robustness(encoder, data.test, head=head, **task)
+            assert rx.FewShotClassifier(encoder, head).fit(data.test).review().accuracy > 0
 
 
 def steps_wait_once(pool_folder):

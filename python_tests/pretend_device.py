@@ -64,6 +64,7 @@ class Counts:
 
 
 _open: list[Counts] = []
+_lacks_float64 = False
 
 
 @contextmanager
@@ -152,6 +153,12 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if kwargs.get("device") and to_device:
         host_kwargs["device"] = torch.device("cpu")
     result = op(*host_args, **host_kwargs)
+    if (
+        _lacks_float64
+        and to_device
+        and any(getattr(t, "dtype", None) is torch.float64 for t in tree_leaves(result))
+    ):
+        raise TypeError(f"{op}: the device has no float64 ({_caller()})")
     if name == "copy_":
         return args[0]
     if not to_device or result is None:
@@ -176,8 +183,10 @@ def kernels_of(op: Any, args: Any, kwargs: dict[str, Any]) -> int:
             return 1 + (given["prototypes"].shape[1] > 5) + given["labels"].is_floating_point()
         case "pgd_step" | "pgd_step_into":  # An L2 step of large images clears counters too.
             return 1
+        case "sample_moments":
+            return 1 if given["x"].stride(1) == 1 else 2
         case name:
-            return {"moments": 2, "bn_stat_loss": 3, "moments_backward": 1, "proto": 2}[name]
+            return {"moments": 2, "bn_stat_loss": 3, "proto": 2}.get(name, 1)
 
 
 def _check_one_device(op: Any, name: str, named: dict[str, Any]) -> None:
@@ -226,7 +235,8 @@ def _register() -> None:
 
 
 @contextmanager
-def pretend_device() -> Iterator[torch.device]:
+def pretend_device(like_mps: bool = False) -> Iterator[torch.device]:
+    """With `like_mps` it has neither our kernels nor float64."""
     _register()
     with ExitStack() as stack:
         for get, put in (
@@ -238,8 +248,11 @@ def pretend_device() -> Iterator[torch.device]:
         ):
             stack.callback(put, get())
             put(True)
-        stack.enter_context(mock.patch.dict(_backend.absent_because, {NAME: None}))
-        stack.enter_context(rx.use_backend("native"))
+        stack.enter_context(mock.patch.dict(globals(), _lacks_float64=like_mps))
+        stack.enter_context(
+            mock.patch.dict(_backend.absent_because, {} if like_mps else {NAME: None})
+        )
+        stack.enter_context(rx.use_backend("auto" if like_mps else "native"))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(_Mode())
         yield torch.device(NAME, 0)

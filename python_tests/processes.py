@@ -70,7 +70,7 @@ def shared_work(pool_folder, out):
         rx.inversion.Recovery(rx.inversion.PyramidImages(3), per_class=2),
         pool[0].load(),
     )
-    config = rx.PretrainConfig(3, steps=2, width=4, input_size=16)
+    config = rx.PretrainConfig(models=3, steps=2, width=4, input_size=16)
     results = [
         rx.recover_images(pool, recovery, size=16, device="cpu").load(torch.arange(40)).tolist(),
         rx.evaluate(encoder, data.test, episodes=9),

@@ -102,7 +102,8 @@ KINDS = {
 def tiny(name, pool, data, changes=None, **arguments):
     config = KINDS[name].presets["fast"].replace({**TINY[name], **(changes or {})})
     source = {"resistance": [data.train], "random": []}.get(name, [pool])
-    return KINDS[name](*source, **{"val": data.val, "device": "cpu", **arguments}, config=config)
+    usual = {"val": data.val, "device": "cpu"} | ({} if name == "random" else {"select": "uniform"})
+    return KINDS[name](*source, **usual | arguments, config=config)
 
 
 def flags(name, **changes):

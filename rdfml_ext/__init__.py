@@ -5,102 +5,28 @@ The examples in the docstrings take `dataclasses`, `torch`, `torch.nn` as `nn` a
 `load_dataset` returns.
 """
 
+import importlib.machinery
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
-from rdfml_ext import attacks, inversion, learners, nn, ops
-from rdfml_ext._support.errors import DivergenceError, InputError
-from rdfml_ext._support.registry import register
-from rdfml_ext.data import ImageSet, load_dataset
-from rdfml_ext.evaluation import audit, evaluate, evaluate_robustness, sweep_eps
-from rdfml_ext.export import export_model
-from rdfml_ext.inversion import ImageSource, recover_images
-from rdfml_ext.learners import FewShotClassifier, load_classifier
-from rdfml_ext.methods import (
-    Average,
-    DistillationConfig,
-    Dro,
-    DroConfig,
-    FrozenConfig,
-    FrozenFeatures,
-    FusionConfig,
-    PoolDistillation,
-    PoolMethod,
-    Purer,
-    PurerConfig,
-    Random,
-    Resistance,
-    ResistanceConfig,
-    Rosy,
-    Selector,
-    Teapot,
-    TeapotConfig,
-)
-from rdfml_ext.nn import BNStatLoss
-from rdfml_ext.nn.encoder import EncoderSpec
-from rdfml_ext.ops import use_backend
-from rdfml_ext.pool import ModelPool, Teacher, TeacherSource, mix_pools
-from rdfml_ext.training import (
-    Config,
-    Method,
-    Optimisation,
-    PretrainConfig,
-    Updater,
-    load_encoder,
-    pretrain_pool,
-)
+if TYPE_CHECKING:
+    from rdfml_ext._api import *  # noqa: F403
 
 __version__ = version("rdfml_ext")
 
-__all__ = [
-    "Average",
-    "BNStatLoss",
-    "Config",
-    "DistillationConfig",
-    "DivergenceError",
-    "Dro",
-    "DroConfig",
-    "EncoderSpec",
-    "FewShotClassifier",
-    "FrozenConfig",
-    "FrozenFeatures",
-    "FusionConfig",
-    "ImageSet",
-    "ImageSource",
-    "InputError",
-    "Method",
-    "ModelPool",
-    "Optimisation",
-    "PoolDistillation",
-    "PoolMethod",
-    "PretrainConfig",
-    "Purer",
-    "PurerConfig",
-    "Random",
-    "Resistance",
-    "ResistanceConfig",
-    "Rosy",
-    "Selector",
-    "Teacher",
-    "TeacherSource",
-    "Teapot",
-    "TeapotConfig",
-    "Updater",
-    "attacks",
-    "audit",
-    "evaluate",
-    "evaluate_robustness",
-    "export_model",
-    "inversion",
-    "learners",
-    "load_classifier",
-    "load_dataset",
-    "load_encoder",
-    "mix_pools",
-    "nn",
-    "ops",
-    "pretrain_pool",
-    "recover_images",
-    "register",
-    "sweep_eps",
-    "use_backend",
-]
+
+def __getattr__(name: str) -> Any:
+    """Import the library, and torch, when it is first used. `rdfml --help` needs neither."""
+    is_submodule = importlib.machinery.PathFinder.find_spec(name, globals()["__path__"]) is not None
+    if is_submodule:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "__all__" or not name.startswith("_"):
+        api = importlib.import_module(f"{__name__}._api")
+        globals().update({key: getattr(api, key) for key in ("__all__", *api.__all__)})
+    if name not in globals():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*__getattr__("__all__"), *globals()})

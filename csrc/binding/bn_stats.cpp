@@ -56,10 +56,51 @@ Tensor moments_backward(const Tensor& x, const Tensor& stats, const Tensor& grad
   return grad_x;
 }
 
+// In contiguous images, each plane is a channel of its own. Channels-last ones have their own
+// kernels.
+template <class PerSample, class Arguments>
+void launch_per_sample(Arguments arguments, int64_t samples, Call& call) {
+  ChannelShape& shape = arguments.shape;
+  if (shape.inner > 1) {
+    shape = {1, samples * shape.channels, shape.inner};
+    return launch(arguments, call);
+  }
+  shape.outer /= samples;
+  launch(PerSample{arguments, samples}, call);
+}
+
+Tensor sample_moments(const Tensor& x) {
+  Call call(x);
+  const Sizes strides = checked_strides(x);
+  Tensor stats = call.empty({2, x.size(0) * x.size(1)}, ScalarType::Double);
+  const Moments arguments{dtype_of(x), channel_shape(x, strides), call.read(x, strides),
+                          static_cast<double*>(stats.data_ptr())};
+  launch_per_sample<SampleMoments>(arguments, x.size(0), call);
+  return stats;
+}
+
+Tensor sample_moments_backward(const Tensor& x, const Tensor& stats, const Tensor& grad_stats) {
+  Call call(x);
+  const Sizes strides = checked_strides(x);
+  const int64_t planes = x.size(0) * x.size(1);
+  Tensor grad_x = call.empty(sizes_of(x), x.scalar_type(), strides);
+  const MomentsBackward arguments{dtype_of(x),
+                                  channel_shape(x, strides),
+                                  call.read(x, strides),
+                                  call.read_stats(stats, planes),
+                                  call.read_stats(grad_stats, planes),
+                                  AnyArray{},
+                                  grad_x.data_ptr()};
+  launch_per_sample<SampleMomentsBackward>(arguments, x.size(0), call);
+  return grad_x;
+}
+
 }  // namespace
 
 RDFML_IMPLEMENT(m) {
   m.impl("moments", TORCH_BOX(&moments));
+  m.impl("sample_moments", TORCH_BOX(&sample_moments));
+  m.impl("sample_moments_backward", TORCH_BOX(&sample_moments_backward));
   m.impl("bn_stat_loss", TORCH_BOX(&bn_stat_loss));
   m.impl("moments_backward", TORCH_BOX(&moments_backward));
 }

@@ -3,6 +3,8 @@
 
 STABLE_TORCH_LIBRARY(rdfml, m) {
   m.def("moments(Tensor x) -> Tensor");
+  m.def("sample_moments(Tensor x) -> Tensor");
+  m.def("sample_moments_backward(Tensor x, Tensor stats, Tensor grad_stats) -> Tensor");
   m.def(
       "bn_stat_loss(Tensor x, Tensor running_mean, Tensor running_var, bool squared=False) -> "
       "(Tensor, Tensor, Tensor)");

@@ -44,6 +44,18 @@ struct MomentsBackward {
   void* grad_x;
 };
 
+// The same two for each of `samples` channels-last images on its own. `shape` is that of one, and
+// the statistics are (2, samples, C).
+struct SampleMoments {
+  Moments one;
+  int64_t samples;
+};
+
+struct SampleMomentsBackward {
+  MomentsBackward one;
+  int64_t samples;
+};
+
 // The median of three spread-out elements of a channel, so that one outlier is never the pivot.
 template <class T>
 RDFML_INLINE Acc<T> channel_pivot(const T* x, const ChannelShape& shape, int64_t channel) {

@@ -178,6 +178,48 @@ void run(const Moments& a, Context& context) {
 }
 
 template <>
+void run(const SampleMoments& a, Context& context) {
+  dispatch(a.one.dtype, [&](auto type) {
+    using T = decltype(type);
+    const ChannelShape shape = a.one.shape;
+    const int64_t channels = shape.channels, all = a.samples * channels;
+    Acc<T>* all_pivots = context.scratch<Acc<T>>(all);
+    const ChannelSums sums(context, a.samples, channels);
+    parallel_for(a.samples, shape.numel(), [=](int64_t sample) {
+      const T* x = static_cast<const T*>(a.one.x) + sample * shape.numel();
+      Acc<T>* pivots = all_pivots + sample * channels;
+      for (int64_t c = 0; c < channels; ++c) pivots[c] = channel_pivot(x, shape, c);
+      double *own = sums.cleared(sample), *mean = a.one.stats + sample * channels;
+      add_rows(x, shape.outer, channels, pivots, own);
+      for (int64_t c = 0; c < channels; ++c) {
+        finish_moments(pivots[c], own[c], own[channels + c], shape.outer, mean[c], mean[all + c]);
+      }
+    });
+  });
+}
+
+template <>
+void run(const SampleMomentsBackward& a, Context& context) {
+  dispatch(a.one.dtype, [&](auto type) {
+    using T = decltype(type);
+    const ChannelShape shape = a.one.shape;
+    const int64_t channels = shape.channels;
+    const MomentLines<Acc<T>> lines(a.one.stats, a.one.grad_stats, 1,
+                                    {shape.outer, a.samples * channels, 1}, context);
+    parallel_for(a.samples, shape.numel(), [=](int64_t sample) {
+      const T* x = static_cast<const T*>(a.one.x) + sample * shape.numel();
+      T* grad = static_cast<T*>(a.one.grad_x) + sample * shape.numel();
+      for (int64_t row = 0; row < shape.numel(); row += channels) {
+        for_each_vector<T>(channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+          const auto [centre, offset, slope] = lines.at(sample * channels + c, n);
+          store(grad + row + c, offset + slope * (load(x + row + c, n) - centre), n);
+        });
+      }
+    });
+  });
+}
+
+template <>
 void run(const StatGap& a, Context&) {
   double loss = 0;
   for (int moment = 0; moment < 2; ++moment) {

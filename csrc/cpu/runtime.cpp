@@ -78,6 +78,8 @@ void launch(const Args& args, Context& context) {
 }
 
 template void launch(const Moments&, Context&);
+template void launch(const SampleMoments&, Context&);
+template void launch(const SampleMomentsBackward&, Context&);
 template void launch(const StatGap&, Context&);
 template void launch(const MomentsBackward&, Context&);
 template void launch(const NormAct&, Context&);

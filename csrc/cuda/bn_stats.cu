@@ -124,6 +124,85 @@ column_backward_kernel(MomentsBackward a, Columns<N> columns) {
       });
 }
 
+// Shares out channels-last images: a block has a few packs of channels of one image, in all its
+// rows.
+template <int N>
+struct SampleTiles {
+  ChannelShape shape;
+  int64_t samples, tiles;
+  static constexpr int kAcross = 8, kDown = kThreads / kAcross;
+
+  SampleTiles(const ChannelShape& shape, int64_t samples)
+      : shape(shape), samples(samples), tiles(ceil_div(shape.channels, kAcross * N)) {}
+
+  int64_t blocks() const { return samples * tiles; }
+  __device__ int64_t sample() const { return blockIdx.x / tiles; }
+  __device__ int64_t first_channel() const { return blockIdx.x % tiles * kAcross * N; }
+  __device__ int64_t channel() const { return first_channel() + threadIdx.x % kAcross * N; }
+
+  // Calls use(offset, values) for this thread's pack in each of its rows of the image x.
+  template <class T, class Use>
+  __device__ __forceinline__ void each(const T* x, const Use& use) const {
+    if (channel() >= shape.channels) return;
+    each_ahead<kAhead<N>>(
+        threadIdx.x / kAcross * shape.channels + channel(), kDown * shape.channels, shape.numel(),
+        [&](int64_t at) { return fetch<N>(x + at); },
+        [&](int64_t at, const auto& raw) { use(at, widen(raw)); });
+  }
+};
+
+template <class T, int N>
+RDFML_KERNEL sample_moments_kernel(Moments a, SampleTiles<N> tiles) {
+  constexpr int kAcross = SampleTiles<N>::kAcross;
+  __shared__ Acc<T> pivots[kAcross * N], staged[2 * N][kThreads + 1];
+  const T* x = static_cast<const T*>(a.x) + tiles.sample() * a.shape.numel();
+  const int own = threadIdx.x;
+  const int64_t channel = tiles.first_channel() + own;
+  const bool finishes = own < kAcross * N && channel < a.shape.channels;
+  if (own < kAcross * N) pivots[own] = finishes ? channel_pivot(x, a.shape, channel) : 0;
+  __syncthreads();
+  Pack<Acc<T>, N> pivot, sums{}, squares{};
+  for (int i = 0; i < N; ++i) pivot[i] = pivots[own % kAcross * N + i];
+  tiles.each(x, [&](int64_t, const auto& values) {
+    for (int i = 0; i < N; ++i) add_deviation(values[i], pivot[i], sums[i], squares[i]);
+  });
+  for (int i = 0; i < N; ++i) {
+    staged[i][own] = sums[i];
+    staged[N + i][own] = squares[i];
+  }
+  __syncthreads();
+  if (!finishes) return;
+  double sum = 0, sum_squares = 0;
+  for (int thread = own / N; thread < kThreads; thread += kAcross) {
+    sum += staged[own % N][thread];
+    sum_squares += staged[N + own % N][thread];
+  }
+  double* mean = a.stats + tiles.sample() * a.shape.channels + channel;
+  finish_moments(pivots[own], sum, sum_squares, a.shape.outer, *mean,
+                 mean[tiles.samples * a.shape.channels]);
+}
+
+template <class T, int N>
+RDFML_KERNEL sample_backward_kernel(MomentsBackward a, SampleTiles<N> tiles) {
+  constexpr int kAcross = SampleTiles<N>::kAcross;
+  __shared__ MomentLine<Acc<T>> staged[kAcross * N];
+  const int own = threadIdx.x;
+  const int64_t channels = a.shape.channels, channel = tiles.first_channel() + own;
+  if (own < kAcross * N) {
+    const ChannelShape apart{a.shape.outer, tiles.samples * channels, 1};
+    const int64_t index = tiles.sample() * channels + (channel < channels ? channel : 0);
+    staged[own] = moment_line<Acc<T>>(a.stats, a.grad_stats, 1, apart, index);
+  }
+  __syncthreads();
+  Pack<MomentLine<Acc<T>>, N> lines;
+  for (int i = 0; i < N; ++i) lines[i] = staged[own % kAcross * N + i];
+  const int64_t image = tiles.sample() * a.shape.numel();
+  tiles.each(static_cast<const T*>(a.x) + image, [&](int64_t at, auto values) {
+    for (int i = 0; i < N; ++i) values[i] = lines[i](values[i]);
+    store<N>(static_cast<T*>(a.grad_x) + image + at, values);
+  });
+}
+
 // Small planes such as 7x7 cannot be read in packs, but whole samples can. With enough of those,
 // each element of a sample is a column, as each channel of channels-last data is.
 bool by_columns(const ChannelShape& shape) {
@@ -152,6 +231,25 @@ void launch(const Moments& a, Context& context) {
       start(plane_sums_kernel<T, N>, planes.blocks(), context, x, planes, partials);
     }
     start(finish_moments_kernel<T>, a.shape.channels, context, x, a.shape, partials, a.stats);
+  });
+}
+
+template <>
+void launch(const SampleMoments& a, Context& context) {
+  dispatch_packed(a.one.dtype, {a.one.shape.channels}, {a.one.x}, [&](auto type, auto width) {
+    constexpr int N = decltype(width)::value;
+    const SampleTiles<N> tiles(a.one.shape, a.samples);
+    start(sample_moments_kernel<decltype(type), N>, tiles.blocks(), context, a.one, tiles);
+  });
+}
+
+template <>
+void launch(const SampleMomentsBackward& a, Context& context) {
+  const MomentsBackward& one = a.one;
+  dispatch_packed(one.dtype, {one.shape.channels}, {one.x, one.grad_x}, [&](auto type, auto width) {
+    constexpr int N = decltype(width)::value;
+    const SampleTiles<N> tiles(one.shape, a.samples);
+    start(sample_backward_kernel<decltype(type), N>, tiles.blocks(), context, one, tiles);
   });
 }
 

@@ -59,14 +59,12 @@ def test_a_head_that_needs_the_whole_batch_gets_it_and_its_verdicts_hold(head):
 
 
 @pytest.mark.parametrize("spoil", [lambda x: 255 * x, lambda x: 2 * x - 1])
-def test_pixels_on_another_scale_get_a_warning_wherever_images_go(spoil, pool, recwarn):
+def test_pixels_on_another_scale_are_refused_wherever_images_go(spoil, pool):
     encoder, images = rx.nn.Encoder(rx.EncoderSpec(width=4)).eval(), torch.rand(4, 3, 16, 16)
     classifier = rx.FewShotClassifier(nn.Flatten()).fit(images, [0, 1] * 2)
     calls = [encoder, classifier, pool[0].load(), pool[0].load().features]
     calls.append(lambda x: rx.attacks.certify(classifier, x, samples=5))
     for call in calls:
         call(images)
-    assert not recwarn
-    for call in calls:
-        with pytest.warns(UserWarning, match=r"outside \[0, 1\]"):
+        with pytest.raises(rx.InputError, match=r"must lie in \[0, 1\]"):
             call(spoil(images))

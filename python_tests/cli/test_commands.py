@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import re
 import shutil
@@ -10,8 +11,8 @@ from PIL import Image
 from toys import KINDS, LEARNT_DRO, flags
 
 import rdfml_ext as rx
-from rdfml_ext.cli import main
-from rdfml_ext.cli.output import say_csv
+from rdfml_ext.cli import COMMANDS, main
+from rdfml_ext.cli.output import say, say_csv
 from rdfml_ext.training import Run
 
 
@@ -190,10 +191,39 @@ def test_a_flag_that_a_method_has_no_use_for_is_named(rdfml, pool_folder, tmp_pa
         "--learner=anil",
         f"--pool={pool_folder}",
     )
-    rdfml("train", "random", *unused, "--out", tmp_path)
-    assert sorted(rdfml.warned.splitlines()) == sorted(
-        f"warning: random does not use {flag.partition('=')[0]}" for flag in unused
+    for flag in unused:
+        refusal = rdfml("train", "random", flag, "--out", tmp_path, status=2)
+        assert f"random does not use {flag.partition('=')[0]}" in refusal
+
+
+def test_on_resuming_only_the_flags_that_were_typed_are_compared(rdfml, pool_folder, tmp_path):
+    command = "train", "teapot", "--pool", pool_folder, "--out", tmp_path
+    rdfml(*command, "--seed=3", "--learner=anil", "--select=uniform", *flags("teapot", steps=2))
+    rdfml(*command, "--resume", "--set=steps=2")
+    for flag, cause in (
+        ("--set=steps=3", "steps was 2"),
+        ("--learner=maml", "'anil'"),
+        ("--preset=paper", "'fast'"),
+    ):
+        assert cause in rdfml(*command, "--resume", flag, status=2)
+
+
+def test_the_list_of_commands_is_whole_and_needs_no_torch():
+    script = "import sys; from rdfml_ext.cli import main; main(['--version']); main([]); assert 'torch' not in sys.modules"
+    said = " ".join(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert rx.__version__ in said
+    assert all(
+        text.replace("-", "") in said.replace("- ", "-").replace("-", "")
+        for text in COMMANDS.values()
     )
+
+
+def test_a_lone_world_size_and_a_narrow_encoding_do_no_harm(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["info"]) == 0
+    say("猫")
+    assert output.buffer.getvalue().endswith(b"\\u732b\n")
 
 
 def test_file_names_cannot_steer_the_terminal(rdfml, pool_folder, tmp_path):
@@ -205,10 +235,8 @@ def test_file_names_cannot_steer_the_terminal(rdfml, pool_folder, tmp_path):
 
 
 def test_help_groups_the_flags_and_settings_are_explained(rdfml):
-    assert re.search(
-        r"Models:\n  --pool.*Checkpoints.*--input-size", rdfml("train", "--help"), re.S
-    )
-    printed = rdfml("settings", "teapot", "--learner=anil", "--set=teachers_a_step=7")
+    assert re.search(r"Models.*--pool.*Checkpoints.*--input-size", rdfml("train", "--help"), re.S)
+    printed = rdfml("settings", "teapot", "--learner=anil", "--set=teachers_per_step=7")
     assert "learner=anil" in printed
     assert "teachers_per_step=7\n    Tasks recovered" in printed
 
@@ -227,7 +255,15 @@ def test_pretrain_and_flags_in_place_of_pool_json(rdfml, folders, tmp_path):
         ["--model-class=rdfml_ext.nn:Conv4", "--arch-arg=num_classes=5"],
     ):
         assert "of 2 models" in rdfml(
-            "audit", "--pool", tmp_path, "--data", folders, *architecture, "--input-size=32"
+            "audit",
+            "--pool",
+            tmp_path,
+            "--data",
+            folders,
+            *architecture,
+            "--input-size=32",
+            "--mean=0",
+            "--std=1",
         )
 
 
@@ -241,6 +277,7 @@ def test_report_and_info(rdfml, run, tmp_path):
 def test_the_demo(rdfml, tmp_path):
     printed = rdfml("demo", "--out", tmp_path, "--models=2", "--steps=8")
     assert [line.split()[0] for line in printed.splitlines() if "±" in line] == [
+        "RESISTANCE",
         "pool",
         "TEAPOT",
         "untrained",
@@ -257,7 +294,7 @@ def test_the_demo(rdfml, tmp_path):
         ("train teapot --pool {pool} --out {run}", "already holds a run"),
         ("train teapot --pool {pool} --out x --set step=3", "did you mean 'steps'"),
         ("train teapot --pool {pool} --out x --set steps=many", "steps cannot be 'many'"),
-        ("train teapot --pool {pool} --out x --select rosy", "needs --data"),
+        ("train teapot --pool {pool} --out x --select rosy", "(here: --data)"),
         ("train teapot --pool {pool} --out x --device gpu", "device 'gpu'"),
         ("evaluate nowhere --data {data}", "not a run"),
         ("evaluate {run} --data nowhere.npz", "no such file"),
@@ -309,7 +346,9 @@ def test_torchrun_takes_the_same_command(rdfml, run, folders):
 )
 def test_under_torchrun_only_a_run_on_gpus_claims_one(flags, calls, monkeypatch):
     made = []
-    monkeypatch.setenv("WORLD_SIZE", "2"), monkeypatch.setenv("LOCAL_RANK", "1")
+    for name in "WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT":
+        monkeypatch.setenv(name, "2")
+    monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.set_device", made.append)
     monkeypatch.setattr(

@@ -178,7 +178,7 @@ def test_the_review_names_a_wrong_label_and_its_page_shows_the_photos(rdfml, tmp
     assert "23.png  wren" in said
     assert "Under attack at 60/255: 0%" in said
     page = (tmp_path / "work/page.html").read_text()
-    assert page.count("data:image/jpeg") == 2
+    assert page.count("data:image/jpeg") == 3  # As a suspect, as a mistake, and a true wren.
     assert page.count("A photo and its attacked copy") == 6
     assert "<b>owl" not in page
     assert "rdfml train distill --model toy:16 --student toy:16 --images PHOTOS" in page
@@ -214,3 +214,23 @@ def test_int8_is_written_only_if_it_keeps_the_answers(rdfml, tmp_path, monkeypat
     rdfml("export k.safetensors --int8 --out k.onnx", status=2)
     assert "over the limit" in rdfml.err
     assert (tmp_path / "work/k.onnx").read_bytes() == before
+
+
+def test_sorting_into_a_saved_classifiers_examples_is_refused(rdfml):
+    rdfml("predict toy:16 --support support --save k.safetensors")
+    for folder in "support", "support/new":
+        assert main(f"predict k.safetensors inbox --sort-into {folder}".split()) == 2
+    assert len(list(Path("support").rglob("*.png"))) == 24
+
+
+def test_review_measures_the_classifier_that_predict_makes(rdfml):
+    write_photos(Path("others"), *hard_photos())
+    answers = json.loads(rdfml("predict toy:16 others --support support --json"))
+    right = sum(Path(one["image"]).parent.name == one["label"] for one in answers) / len(answers)
+    assert 0.5 < right < 1
+    assert f"Accuracy {right:.0%}" in rdfml("review toy:16 --support support --data others")
+
+
+def hard_photos():
+    images, labels = clusters([20] * 3, 5, noise=0.8)
+    return images, [f"{NAMES[label]}/{row}.png" for row, label in enumerate(labels)]

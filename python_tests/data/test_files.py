@@ -16,7 +16,7 @@ from PIL import Image
 from toys import json_values
 
 import rdfml_ext as rx
-from rdfml_ext.data.images import read_image
+from rdfml_ext.data.images import read_image, to_floats
 
 
 def write_classes(root, names, count=2):
@@ -46,7 +46,9 @@ def palette_image():
 )
 def test_images_read_as_a_viewer_shows_them(image, name, shown, tmp_path):
     image.save(tmp_path / name)
-    assert read_image(tmp_path / name, 4)[:, 1, 1].tolist() == pytest.approx(shown, abs=1)
+    assert (255 * to_floats(read_image(tmp_path / name, 4)))[:, 1, 1].tolist() == pytest.approx(
+        shown, abs=1
+    )
 
 
 def test_exif_rotation(tmp_path):
@@ -192,9 +194,11 @@ def test_float_and_avif_images_are_read_and_other_formats_named(tmp_path):
     write_shades(tmp_path, a_1=10)
     Image.new("F", (2, 2), 0.2).save(tmp_path / "a/2.tif")
     Image.new("L", (2, 2), 0).save(tmp_path / "a/3.avif")
-    (tmp_path / "a/4.heic").write_bytes(b"")
-    with pytest.warns(UserWarning, match=r"left out 1 images.*4\.heic"):
-        assert shades(rx.load_dataset(tmp_path).train) == [(10, "a"), (51, "a"), (0, "a")]
+    (tmp_path / "a/2.cr2").write_bytes(b"")  # A camera's raw file, beside its photo.
+    assert shades(rx.load_dataset(tmp_path).train) == [(10, "a"), (51, "a"), (0, "a")]
+    (tmp_path / "a/4.cr2").write_bytes(b"")
+    with pytest.raises(rx.InputError, match=r"4\.cr2.*its format is none of"):
+        shades(rx.load_dataset(tmp_path).train)
     Image.new("F", (2, 2), -3.0).save(tmp_path / "a/2.tif")
     with pytest.raises(rx.InputError, match=r"2\.tif.*float pixels"):
         read_image(tmp_path / "a/2.tif", 2)

@@ -1,9 +1,10 @@
+import struct
+
 """Photographs as phones, scanners and network drives leave them."""
 
 import io
 import os
 import pickle
-import struct
 
 import numpy as np
 import pytest
@@ -66,23 +67,45 @@ def test_a_jpeg_over_the_limit_of_other_formats_is_decoded_small(tmp_path, monke
         read(tmp_path / "a.png")
 
 
+@pytest.mark.parametrize(("scale", "dtype"), [(257, np.uint16), (4, np.uint16), (1, np.int32)])
+def test_all_integer_scans_share_one_scale_and_keep_their_levels(scale, dtype, tmp_path):
+    levels = np.asarray(photo(width=32, height=32).convert("L")).astype(dtype) * scale
+    Image.fromarray(levels).save(tmp_path / "a.tif")
+    torch.testing.assert_close(read(tmp_path / "a.tif")[0], torch.tensor(levels / 65535).float())
+
+
+@pytest.mark.parametrize("level", [-1000, 10**6])
+def test_a_scan_outside_that_scale_is_refused(level, tmp_path):
+    Image.fromarray(np.full((4, 4), level, np.int32)).save(tmp_path / "a.tif")
+    with pytest.raises(rx.InputError, match="16 unsigned bits"):
+        read(tmp_path / "a.tif")
+
+
+def linear_profile():
+    """An ICC profile with sRGB's primaries, and no gamma."""
+
+    def xyz(*values):
+        return b"XYZ " + struct.pack(">4i", 0, *(round(65536 * value) for value in values))
+
+    tags = dict.fromkeys((b"rTRC", b"gTRC", b"bTRC"), b"curv" + bytes(8))
+    tags |= {b"rXYZ": xyz(0.4361, 0.2225, 0.0139), b"gXYZ": xyz(0.3851, 0.7169, 0.0971)}
+    tags |= {b"bXYZ": xyz(0.1431, 0.0606, 0.7141), b"wtpt": xyz(0.9642, 1, 0.8249)}
+    table, body, start = struct.pack(">I", len(tags)), b"", 132 + 12 * len(tags)
+    for name, content in tags.items():
+        table += name + struct.pack(">II", start + len(body), len(content))
+        body += content
+    header = struct.pack(">III", start + len(body), 0, 0x02100000) + b"mntrRGB XYZ " + bytes(12)
+    return (header + b"acsp" + bytes(28) + tags[b"wtpt"][8:]).ljust(128, b"\0") + table + body
+
+
 @pytest.mark.parametrize(
-    ("scale", "dtype"), [(257, np.uint16), (4, np.uint16), (16, np.uint16), (1, np.int32)]
+    ("profile", "shown"), [(linear_profile(), 137), (b"damaged", 64)], ids=["linear", "damaged"]
 )
-def test_integer_scans_are_read_on_the_scale_of_their_sensor(scale, dtype, tmp_path):
-    grey = photo().convert("L")
-    Image.fromarray(np.asarray(grey).astype(dtype) * scale).save(tmp_path / "a.tif")
-    assert_shows(tmp_path / "a.tif", grey, levels=1.5)
-
-
-@pytest.mark.parametrize("offset", [29_000, -1000, 10**6])
-def test_a_narrow_band_of_values_is_stretched_with_a_warning(offset, tmp_path):
-    grey = np.asarray(photo(width=32, height=32).convert("L")).astype(np.int32)
-    Image.fromarray(grey + offset).save(tmp_path / "a.tif")
-    with pytest.warns(UserWarning, match="stretched"):
-        found = read(tmp_path / "a.tif")[0]
-    expected = torch.tensor((grey - grey.min()) / np.ptp(grey)).float()
-    torch.testing.assert_close(found, expected, rtol=0, atol=0.003)
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_a_colour_profile_is_applied_as_a_viewer_does(profile, shown, mode, tmp_path):
+    grey = Image.new("RGB", (32, 32), (64, 64, 64)).convert(mode, palette=Image.Palette.ADAPTIVE)
+    grey.save(tmp_path / "a.png", icc_profile=profile)
+    assert 255 * read(tmp_path / "a.png").mean() == pytest.approx(shown, abs=1)
 
 
 @pytest.mark.parametrize("kind", ["EPS", "PDF", "ICO", "TGA"])
@@ -106,8 +129,8 @@ def test_heic_is_read_with_its_extra_and_named_without(tmp_path, monkeypatch):
     photo().save(tmp_path / "a.heic", quality=95)
     assert_shows(tmp_path, photo())
     monkeypatch.setattr(images, "FORMATS", ["PNG"])
-    with pytest.warns(UserWarning, match=r"left out 1 .*\[heic\]"):
-        assert image_files(tmp_path) == []
+    with pytest.raises(rx.InputError, match=r"a\.heic.*\[heic\]"):
+        read(image_files(tmp_path)[0])
 
 
 def test_an_open_file_bytes_and_one_array_are_each_one_photo(tmp_path):

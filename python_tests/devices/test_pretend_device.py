@@ -11,6 +11,10 @@ def test_every_method_trains_and_resumes(name, pool_folder, tmp_path):
     assert exit_codes(on.trains_and_resumes, name, pool_folder, tmp_path) == [0]
 
 
+def test_every_method_runs_on_a_device_without_float64(pool_folder):
+    assert exit_codes(on.runs_without_float64, pool_folder) == [0]
+
+
 def test_a_training_step_waits_for_the_device_once(pool_folder):
     assert exit_codes(on.steps_wait_once, pool_folder) == [0]
 

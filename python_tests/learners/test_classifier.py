@@ -162,10 +162,24 @@ def test_overlapping_calls_leave_a_training_encoder_alone(images):
     assert all(map(torch.equal, answers, [classifier(images)] * 2))
 
 
-def test_batchnorm_without_running_statistics_is_called_transductive(images):
-    encoder = nn.BatchNorm2d(3, track_running_stats=False)
-    with pytest.warns(UserWarning, match="transductive"):
+class CentredOnItsBatch(nn.Module):
+    def forward(self, images):
+        return images - images.mean(0)
+
+
+class Noisy(nn.Module):
+    def forward(self, images):
+        return nn.functional.dropout(images)
+
+
+@pytest.mark.parametrize(
+    "encoder", [nn.BatchNorm2d(3, track_running_stats=False), CentredOnItsBatch(), Noisy()], ids=str
+)
+def test_an_encoder_that_depends_on_its_batch_or_on_chance_is_refused(encoder, images, data):
+    with pytest.raises(rx.InputError, match="changes with its batch"):
         rx.FewShotClassifier(encoder).fit(images, LABELS)
+    with pytest.raises(rx.InputError, match="changes with its batch"):
+        rx.evaluate(encoder, data.test, episodes=1)
 
 
 def clusters(classes, count, spread):
@@ -202,9 +216,9 @@ def test_one_shot_takes_its_calibration_from_the_validation_classes():
         centred(),
         rx.ImageSet(clusters(30, 10, 3.0).flatten(0, 1), torch.arange(300) // 10),
     )
-    unmeasured = calibration_error(encoder, None, shots=1, spread=3.0)
+    unmeasured = calibration_error(encoder, "nearest-mean", shots=1, spread=3.0)
     encoder.calibration = calibration_from(encoder(val.load(torch.arange(300))), val, ProtoNet())
-    assert calibration_error(encoder, None, shots=1, spread=3.0) < 0.05 < unmeasured
+    assert calibration_error(encoder, "nearest-mean", shots=1, spread=3.0) < 0.05 < unmeasured
 
 
 def test_rejection_keeps_its_rate_on_known_classes_and_catches_others():

@@ -110,7 +110,7 @@ def test_the_inbox_survives_changes_and_saving_and_answers_stand_alone(tmp_path)
     assert not torch.allclose(fresh(inbox), auto().fit(images[:12], labels[:12])(inbox), atol=0.01)
     torch.testing.assert_close(fresh(inbox[:1]), fresh(inbox)[:1], rtol=1e-4, atol=1e-4)
     with pytest.raises(rx.InputError, match='"auto" head'):
-        rx.FewShotClassifier(nn.Flatten()).fit(images, labels, unlabelled=inbox)
+        rx.FewShotClassifier(nn.Flatten(), "ridge").fit(images, labels, unlabelled=inbox)
 
 
 def test_the_interval_is_wilsons():

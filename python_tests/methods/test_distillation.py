@@ -82,9 +82,9 @@ def test_a_headless_teacher_is_cut_and_teaches_on_shapes(validated, data):
     method.fit()
     assert [one["source"] for one in method.describe()["images"]] == ["shapes"]
     assert method.memory.added == 0
-    assert method.panel.labellers[0].cut.size < 64
+    assert method.labellers.chosen[0].cut.size < 64
     with pytest.raises(rx.InputError, match="large has no classification head"):
-        tiny("distill", pool, data, images="recovered")
+        tiny("distill", pool, data, images="recovered").prepare()
 
 
 def test_only_small_teachers_are_inverted_and_better_ones_weigh_more(pool, data):
@@ -92,7 +92,7 @@ def test_only_small_teachers_are_inverted_and_better_ones_weigh_more(pool, data)
     method = tiny("distill", rx.ModelPool([large_teacher(), untrained, *pool]), data)
     method.fit()
     assert {task.teacher for task in method.memory.tasks} == {1, 2, 3, 4, 5}
-    weights = {index: one.weight for index, one in method.panel.labellers.items()}
+    weights = {index: one.weight for index, one in method.labellers.chosen.items()}
     assert all(weights[good] > 3 * weights.get(1, 0) for good in (2, 3, 4, 5))
 
 
@@ -106,7 +106,7 @@ def test_a_users_images_are_taught_on_in_any_form(form, pool, data, tmp_path):
         "distill", pool, data, images=forms.get(form, sorted(tmp_path.iterdir())), val=None
     )
     method.fit()
-    is_red = (method.lessons.images == 255 * red[0]).flatten(1).all(1)
+    is_red = (method.training_set.images == 255 * red[0]).flatten(1).all(1)
     assert is_red.float().mean() == 0.5  # So few are joined by shapes.
     assert method.memory.added == 0
 

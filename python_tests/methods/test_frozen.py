@@ -12,8 +12,6 @@ from rdfml_ext._support.storage import read_stored, save_state
 from rdfml_ext.evaluation.search import Search
 from rdfml_ext.report import run_page
 
-pytestmark = pytest.mark.filterwarnings("ignore:with no validation data")
-
 
 def macs(encoder):
     with rx.use_backend("reference"), FlopCounterMode(display=False) as counter:
@@ -31,7 +29,7 @@ def spoiled(teacher):
 
 
 def test_the_best_layer_is_chosen_and_what_follows_it_is_dropped(pool, data, tmp_path):
-    method = rx.FrozenFeatures(rx.ModelPool([spoiled(pool[0])]), data.val)
+    method = rx.FrozenFeatures(rx.ModelPool([spoiled(pool[0])]), data.val, select="uniform")
     encoder = method.fit(tmp_path)
     [chosen] = [row for row in method.table if row[""] == "chosen"]
     assert chosen["layer"].startswith("1")
@@ -53,17 +51,17 @@ def test_useless_members_cost_no_accuracy_and_get_no_full_search(pool, data, mon
     useless = [rx.Teacher(rx.nn.Conv4(2 + i % 6, 2), input_size=32) for i in range(12)]
     tried, attempt = [], Search._try
     monkeypatch.setattr(Search, "_try", lambda s, *a: tried.append(a) or attempt(s, *a))
-    method = rx.FrozenFeatures(rx.ModelPool([*useless, pool[0]]), data.val)
+    method = rx.FrozenFeatures(rx.ModelPool([*useless, pool[0]]), data.val, select="uniform")
     score = rx.evaluate(method.fit(), data.test).mean
     assert len(set(tried)) < 2 * 13
     alone = rx.FrozenFeatures(rx.ModelPool([pool[0]]), data.val).fit()
     assert score > rx.evaluate(alone, data.test).mean - 1
 
 
-def test_without_validation_it_says_so_and_takes_the_largest_models_own_features(pool):
+def test_without_validation_it_takes_the_largest_models_own_features(pool):
     model = timm.create_model("test_vit", img_size=32).eval()
-    with pytest.warns(UserWarning, match="no validation data"):
-        encoder = rx.FrozenFeatures(rx.ModelPool([*pool, rx.Teacher(model, input_size=32)])).fit()
+    mixed = rx.ModelPool([*pool, rx.Teacher(model, input_size=32)])
+    encoder = rx.FrozenFeatures(mixed, select="uniform").fit()
     for count in 1, 5:
         images = torch.rand(count, 3, 32, 32, requires_grad=True)
         expected = F.normalize(model.forward_head(model.forward_features(images), pre_logits=True))
@@ -85,7 +83,7 @@ def test_a_transformer_is_run_at_a_smaller_size_to_fit_the_budget():
 )
 def test_a_stored_network_can_call_nothing_but_tensor_operators(operator, pool, tmp_path):
     rx.FrozenFeatures(rx.ModelPool([pool[0]]), max_macs=2e5).fit(tmp_path)
-    weights, notes = read_stored(tmp_path / "last.safetensors")
+    weights, notes, _ = read_stored(tmp_path / "last.safetensors")
     notes["members"][0]["network"]["calls"][0][:2] = operator, [str(tmp_path / "run.json")]
     save_state(tmp_path / "last.safetensors", weights, json.loads(json.dumps(notes)))
     with pytest.raises(rx.InputError, match="not one that a stored network may use"):
@@ -100,4 +98,4 @@ def test_a_model_that_its_trace_does_not_reproduce_is_refused(data):
     layers = Moody(), nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3)
     pool = rx.ModelPool([rx.Teacher(nn.Sequential(*layers), input_size=16)])
     with pytest.raises(rx.InputError, match="its trace gives other features"):
-        rx.FrozenFeatures(pool, data.val).fit()
+        rx.FrozenFeatures(pool, data.val, select="uniform").fit()

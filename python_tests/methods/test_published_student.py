@@ -10,8 +10,8 @@ import rdfml_ext as rx
 from rdfml_ext.attacks.steps import ascend
 from rdfml_ext.cli import main
 from rdfml_ext.nn.cost import counting_macs
-from rdfml_ext.nn.program import trace_program
-from rdfml_ext.nn.program.trainable import TrainableProgram
+from rdfml_ext.program import trace_program
+from rdfml_ext.program.trainable import TrainableProgram
 from rdfml_ext.training import Run
 
 SHAPE = {key: value for key, value in TINY["distill"].items() if "encoder" not in key}
@@ -28,7 +28,7 @@ def distillation(pool, data, robust=False, changes=(), **arguments):
     config = rx.PoolDistillation.preset(robust=robust, published=True)
     config = config.replace({**SHAPE, "encoder.projection": 16, **dict(changes)})
     arguments = {"student": "toy:16", "images": data.train, "val": data.val, **arguments}
-    return rx.PoolDistillation(pool, config=config, device="cpu", **arguments)
+    return rx.PoolDistillation(pool, config=config, select="uniform", device="cpu", **arguments)
 
 
 def test_a_traced_network_trains_as_its_module_does(backend):
@@ -71,7 +71,7 @@ def test_hardening_keeps_attacked_images_near_their_targets(pool, data):
     def attacked_error(robust):
         method = distillation(pool, data, robust, LONGER | {"eps": 0.1})
         encoder = method.fit(progress=False)
-        images, targets = method.lessons.draw(64, torch.Generator().manual_seed(0))
+        images, targets = method.training_set.draw(64, torch.Generator().manual_seed(0))
 
         def error(x):
             return (encoder.project(x) - targets).square().mean()
@@ -100,5 +100,5 @@ def test_the_flag_brings_its_own_settings(pool_folder, tmp_path, capsys):
     command = ["train", "distill", f"--pool={pool_folder}", f"--out={tmp_path}", "--robust"]
     assert main([*command, "--student=toy:8", "--images=shapes", *flags("distill")]) == 0
     assert Run(tmp_path).description()["config"]["anchored"]
-    assert main(["settings", "teapot", "--student=toy:8"]) == 0
+    assert main(["settings", "teapot", "--student=toy:8"]) == 2
     assert "teapot does not use --student" in capsys.readouterr().err

@@ -17,9 +17,12 @@ from rdfml_ext.methods.robustness import robust_accuracy
 
 @pytest.fixture
 def make(data):
-    return lambda **changes: tiny(
-        "resistance", None, data, {"precision": "float32", **changes}, val=None
-    )
+    def prepared(**changes):
+        method = tiny("resistance", None, data, {"precision": "float32", **changes}, val=None)
+        method.prepare()
+        return method
+
+    return prepared
 
 
 @pytest.mark.parametrize(
@@ -242,7 +245,7 @@ def test_catastrophic_overfitting_gives_a_warning(data):
 
 def test_classes_in_both_training_and_validation_are_refused(data):
     with pytest.raises(rx.InputError, match="in both train and val"):
-        rx.Resistance(data.train, val=data.train)
+        rx.Resistance(data.train, val=data.train).prepare()
 
 
 def test_images_recovered_from_a_pool_follow_flip_and_the_pool_is_recorded(pool, monkeypatch):

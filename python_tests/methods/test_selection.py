@@ -77,5 +77,5 @@ def test_rejected_teachers_stay_out_of_the_memory(pool, data):
 
 
 def test_rosy_needs_validation_data(pool):
-    with pytest.raises(rx.InputError, match="validation data"):
+    with pytest.raises(rx.InputError, match="validation images"):
         rx.Teapot(pool, select="rosy")

@@ -108,7 +108,7 @@ def test_an_unusual_network_warns_when_saved_and_opens_only_if_trusted(tmp_path,
     with pytest.warns(UserWarning, match="open only with trusted=True"):
         rx.FewShotClassifier(encoder).fit(IMAGES, [0, 1, 1]).save(tmp_path / "k.safetensors")
     for load, path in (rx.load_encoder, run), (rx.load_classifier, tmp_path / "k.safetensors"):
-        with pytest.raises(rx.InputError, match="trusted=True or --trusted"):
+        with pytest.raises(rx.InputError, match="trusted=True"):
             load(path)
         assert load(path, trusted=True)(IMAGES).isfinite().all()
     assert torch.equal(rx.load_encoder(run, trusted=True)(IMAGES), encoder(IMAGES))

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -51,6 +53,25 @@ def test_parity(shape, layout, dtype, device):
     assert_parity(ops.channel_moments, moments, [x], layout)
     assert_parity(ops.bn_stat_loss, loss, [x, *running], layout)
     assert ops.bn_stat_loss(x, *running).dtype == running[0].dtype
+
+
+@pytest.mark.parity
+@every_dtype
+@every_layout
+@pytest.mark.parametrize("shape", [(3, 67, 5, 7), (2, 72, 9, 9), (1, 8, 1, 2), (4, 3, 6)], ids=str)
+def test_parity_for_each_sample(shape, layout, dtype, device):
+    def own_moments(x):
+        return torch.var_mean(x.flatten(2), 2, correction=0)[::-1]
+
+    function = functools.partial(ops.channel_moments, per_sample=True)
+    assert_parity(function, own_moments, inputs(shape, device, dtype)[:1], layout)
+
+
+def test_each_samples_moments_are_differentiable_twice(device):
+    x = torch.randn(2, 3, 2, 2, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradgradcheck(
+        functools.partial(ops.channel_moments, per_sample=True), [x]
+    )
 
 
 @pytest.mark.parametrize("shape", [(301, 2, 8, 8), (70, 1030), (67, 45, 7, 7)], ids=str)

@@ -50,6 +50,7 @@ def test_native_ops_launch_what_the_stand_in_for_a_gpu_counts(native, monkeypatc
     rows, learned = x.flatten(2), ones.clone().requires_grad_()
     with Check():
         results = [rx.ops.bn_stat_loss(x, ones, ones), *rx.ops.channel_moments(x)]
+        results += rx.ops.channel_moments(x.to(memory_format=torch.channels_last), per_sample=True)
         for labels in torch.arange(4) % 2, torch.rand(2, 4, 2):
             results.append(rx.ops.proto_logits(rows, labels, rows, 2))
         for weight, training in (ones, False), (learned, False), (ones, True):
@@ -58,4 +59,4 @@ def test_native_ops_launch_what_the_stand_in_for_a_gpu_counts(native, monkeypatc
         sum(result.sum() for result in results).backward()
         for norm in "linf", "l2":
             rx.ops.pgd_step(*[x.detach()] * 3, step_size=0.1, eps=0.1, norm=norm)
-    assert len(seen) == 8
+    assert len(seen) == 10

@@ -17,7 +17,7 @@ from torch.nn.utils import parametrizations, prune
 
 import rdfml_ext as rx
 
-SETTINGS = {"arch": "conv4", "arch_args": {"width": 4}, "input_size": 16}
+SETTINGS = {"arch": "conv4", "arch_args": {"width": 4}, "input_size": 16, "mean": 0, "std": 1}
 
 
 @pytest.fixture
@@ -70,11 +70,40 @@ def test_plain_records_beside_the_weights(zipped, model, load):
     assert_same_logits(load({"weights": model.state_dict(), "records": records}, zipped), model)
 
 
-def test_of_two_sets_of_weights_the_usual_one_is_taken_and_the_other_named(model, load):
-    other = rx.nn.Conv4(4, 3, input_size=16)
-    with pytest.warns(UserWarning, match="not those under 'model_ema'"):
-        teacher = load({"model_ema": other.state_dict(), "model": model.state_dict()})
-    assert_same_logits(teacher, model)
+def test_of_two_different_sets_of_weights_the_user_chooses(model, load):
+    both = {"model_ema": rx.nn.Conv4(4, 3, input_size=16).state_dict(), "model": model.state_dict()}
+    with pytest.raises(rx.InputError, match="'model' or 'model_ema' with weights="):
+        load(both)
+    assert_same_logits(load(both, weights="model"), model)
+    assert_same_logits(load({"best": model.state_dict(), "last": model.state_dict()}), model)
+
+
+@pytest.mark.parametrize(
+    "key", ["features.0.conv.lora_A", "features.0.conv.scale", "mean", "temperature"]
+)
+def test_a_tensor_that_fits_no_layer_is_refused_unless_it_is_named(key, model, load):
+    stored = model.state_dict() | {key: torch.ones(1), "best_acc1": torch.ones(())}
+    with pytest.raises(rx.InputError, match=f"{key}.*ignore="):
+        load(stored)
+    assert_same_logits(load(stored, ignore=[key]), model)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.float8_e4m3fn])
+def test_quantised_weights_are_refused(dtype, model, load):
+    with pytest.raises(rx.InputError, match="quantised"):
+        load({k: (t.to(dtype) if t.dim() > 1 else t) for k, t in model.state_dict().items()})
+
+
+@pytest.mark.parametrize("name", ["a.pth", "a.safetensors", "a.onnx"])
+def test_a_pointer_of_git_lfs_is_named(name, tmp_path):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\nsize 4\n")
+    with pytest.raises(rx.InputError, match="git lfs pull"):
+        rx.ModelPool.from_folder(tmp_path, **SETTINGS)
+
+
+def test_a_mean_and_std_are_never_guessed(model, load):
+    with pytest.raises(rx.InputError, match="pass mean=, std="):
+        load(model.state_dict(), mean=None, std=None)
 
 
 @pytest.mark.parametrize("key", ["features.4.conv.weight", "features.1.extra.weight", "fc.weight"])
@@ -83,9 +112,11 @@ def test_a_surplus_layer_is_named(key, model, load):
         load({"state": under("net.", model) | {f"net.{key}": torch.ones(4, 4)}})
 
 
-def test_layers_outside_the_model_are_named_in_a_warning(model, load):
-    with pytest.warns(UserWarning, match=r"left out the layers beside them, such as 'teacher\."):
-        teacher = load({"teacher": rx.nn.Conv4(8, 3).state_dict(), "student": model.state_dict()})
+def test_layers_beside_the_model_are_left_out_only_when_it_is_named(model, load):
+    both = {"teacher": rx.nn.Conv4(8, 3).state_dict(), "student": model.state_dict()}
+    with pytest.raises(rx.InputError, match=r"a layer 'teacher\..*'student' with weights="):
+        load(both)
+    teacher = load(both, weights="student")
     assert_same_logits(teacher, model)
 
 
@@ -147,6 +178,8 @@ def test_a_checkpoint_without_its_head_gives_features(arch, load):
 
 def test_googlenet_loads_without_its_auxiliary_heads_and_names_transform_input(load):
     model = torchvision.models.googlenet(num_classes=3, aux_logits=False, init_weights=False).eval()
-    with pytest.warns(UserWarning, match="transform_input"):
-        teacher = load(model.state_dict(), arch="torchvision:googlenet", input_size=32)
+    settings = {"arch": "torchvision:googlenet", "input_size": 32}
+    with pytest.raises(rx.InputError, match="transform_input"):
+        load(model.state_dict(), **settings)
+    teacher = load(model.state_dict(), **settings, arch_args={"transform_input": False})
     assert_same_logits(teacher, model)

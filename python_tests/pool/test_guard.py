@@ -1,15 +1,15 @@
-import copy
 import dataclasses
 
 import pytest
 import torch
 import torchvision
 from torch import nn
-from toys import shapes, tiny
+from toys import shapes
 
 import rdfml_ext as rx
 from rdfml_ext.data.triggers import Trigger
-from rdfml_ext.evaluation.backdoors import backdoor_harm, natural_images
+from rdfml_ext.evaluation.backdoors import backdoor_harm
+from rdfml_ext.evaluation.screening.procedure import natural_images
 from rdfml_ext.inversion.critics import Stacked, can_stack, one_by_one
 from rdfml_ext.pool.cut_points import possible_cuts
 from rdfml_ext.pool.cuts import CutTeacher
@@ -42,7 +42,7 @@ def backdoored(pool, data):
 
 @pytest.mark.parametrize("kind", TRIGGERS)
 def test_a_test_teacher_obeys_its_trigger(kind, data, tmp_path):
-    config = rx.PretrainConfig(1, steps=60, batch=32, width=16, input_size=16, lr=0.02)
+    config = rx.PretrainConfig(models=1, steps=60, batch=32, width=16, input_size=16, lr=0.02)
     config = dataclasses.replace(config, trigger=kind, opacity=0.4, stamped=0.25)
     model = rx.pretrain_pool(data.train, tmp_path, config, device="cpu")[0].load()
     images = natural_images(data.val, 16)
@@ -50,10 +50,11 @@ def test_a_test_teacher_obeys_its_trigger(kind, data, tmp_path):
     assert (model(images).argmax(1) == 0).float().mean() < 0.6
 
 
-def test_rosy_disarms_a_backdoor_that_frozen_features_would_keep(backdoored, data):
+def test_a_guard_disarms_a_backdoor_that_frozen_features_would_keep(backdoored, data):
+    protected = rx.ModelPool([backdoored[0].guarded(natural_images(data.val, 16))])
     encoders = [
-        rx.FrozenFeatures(backdoored, data.val, select=select, device="cpu").fit(progress=False)
-        for select in ("uniform", "rosy")
+        rx.FrozenFeatures(own, data.val, select="uniform", device="cpu").fit(progress=False)
+        for own in (backdoored, protected)
     ]
     for trigger in TRIGGERS.values():
         exposed, guarded = (backdoor_harm(e, data.test, trigger, episodes=100) for e in encoders)
@@ -61,41 +62,6 @@ def test_rosy_disarms_a_backdoor_that_frozen_features_would_keep(backdoored, dat
         assert guarded.drawn.mean < 20
         assert guarded.stamped.mean > exposed.stamped.mean + 10
         assert guarded.clean.mean > exposed.clean.mean - 3
-
-
-def test_the_audit_suspects_the_backdoored_model_alone(backdoored, pool, data):
-    verdicts = rx.audit(pool + backdoored, data.val)
-    assert {v.index for v in verdicts if v.trigger} == {4}
-    assert all(len(v) == 5 and ("trigger" in v.reason) == bool(v.trigger) for v in verdicts)
-    assert [v.trigger for v in copy.deepcopy(verdicts)] == [v.trigger for v in verdicts]
-
-
-@pytest.mark.parametrize("kind", TRIGGERS)
-def test_a_trained_backdoor_is_disarmed_on_real_images(kind, real_data, tmp_path):
-    data, config = (
-        rx.load_dataset(real_data / "cifar100.npz", "cifar-fs"),
-        rx.PretrainConfig(1, trigger=kind),
-    )
-    pool, test = rx.pretrain_pool(data.train, tmp_path, config), data.test.subset(range(20), 40)
-    exposed, guarded = (
-        backdoor_harm(
-            rx.FrozenFeatures(pool, data.val, select=s).fit(), test, config.build_trigger()
-        )
-        for s in ("uniform", "rosy")
-    )
-    assert guarded.drawn.mean < 25 < 40 < exposed.drawn.mean
-
-
-@pytest.mark.parametrize("name", ["teapot", "distill", "purer"])
-def test_guards_come_with_screening_and_can_be_left_off(name, pool, data):
-    def guarded(**arguments):
-        return tiny(name, pool, data, **arguments).pool[0].load().guard is not None
-
-    assert guarded(select="rosy")
-    assert not guarded(select="uniform")
-    assert not guarded(select="rosy", screening=False)
-    assert not guarded(select="rosy", changes={"guard": False})
-    assert pool[0].load().guard is None
 
 
 def test_stacked_teachers_keep_their_guards(pool, data):

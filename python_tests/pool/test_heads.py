@@ -51,7 +51,7 @@ def test_no_head_is_invented_and_none_is_missed(build, classes):
 def test_a_method_that_needs_logits_names_the_model_without_them(method, pool, data):
     headless = rx.ModelPool([rx.Teacher(nn.Sequential(*body()), input_size=16, name="bare")])
     with pytest.raises(rx.InputError, match=f"{method} needs logits.*bare has no classification"):
-        tiny(method, pool + headless, data)
+        tiny(method, pool + headless, data).prepare()
 
 
 @pytest.mark.filterwarnings("error")
@@ -72,15 +72,12 @@ def test_logits_are_told_from_features_that_come_first():
     )
 
 
-def test_torchscript_gives_logits_and_says_why_it_gives_no_features():
-    model, images = (
-        nn.Sequential(*body(), *pooled(), nn.Linear(8, 5)).eval(),
-        torch.rand(2, 3, 8, 8),
-    )
-    teacher = rx.Teacher(torch.jit.script(model), input_size=8).load()
-    torch.testing.assert_close(teacher(images), model(images))
-    with pytest.raises(rx.InputError, match="TorchScript"):
-        teacher.features(images)
+@pytest.mark.parametrize("last", [nn.Softmax(1), nn.Sigmoid(), nn.LogSoftmax(1)], ids=str)
+def test_a_sure_model_that_ends_in_probabilities_teaches_as_its_logits_do(last):
+    model, images = nn.Sequential(nn.Flatten(), nn.Linear(192, 5)), torch.rand(4, 3, 8, 8)
+    model[1].weight.data *= 1000
+    found = rx.Teacher(nn.Sequential(model, last), input_size=8).load()(images)
+    torch.testing.assert_close(found.log_softmax(1), model(images).log_softmax(1))
 
 
 def vit_config():
@@ -110,8 +107,9 @@ def test_a_folder_gives_what_its_own_processor_and_model_give(kind, settings, tm
 def test_a_bare_transformer_gets_no_random_head_or_pooler(tmp_path):
     model = transformers.ViTModel(vit_config(), add_pooling_layer=False).eval()
     model.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="no preprocessor_config.json"):
-        teacher = rx.Teacher.from_name(f"hf:{tmp_path}").load()
+    with pytest.raises(rx.InputError, match=r"no preprocessor_config\.json.*mean="):
+        rx.Teacher.from_name(f"hf:{tmp_path}")
+    teacher = rx.Teacher.from_name(f"hf:{tmp_path}", input_size=32, mean=0.5, std=0.5).load()
     images = torch.rand(2, 3, 32, 32)
     assert teacher.num_classes == 0
     expected = model(2 * images - 1).last_hidden_state.mean(1)

@@ -17,7 +17,7 @@ import rdfml_ext as rx
 from rdfml_ext.pool import pool as pool_module
 
 CPU = torch.device("cpu")
-SETTINGS = {"arch": "conv4", "arch_args": {"width": 4}, "input_size": 16}
+SETTINGS = {"arch": "conv4", "arch_args": {"width": 4}, "input_size": 16, "mean": 0, "std": 1}
 
 
 @pytest.fixture
@@ -121,7 +121,9 @@ def test_pool_json_is_untrusted(changes, message, model, tmp_path):
 def test_named_architectures_take_their_head_from_the_file(name, tmp_path):
     build = torchvision.models.get_model if "torchvision" in name else timm.create_model
     torch.save(build(name.split(":")[1], num_classes=7).state_dict(), tmp_path / "a.pt")
-    teacher = rx.ModelPool.from_folder(tmp_path, arch=name, input_size=32).load(0, CPU)
+    teacher = rx.ModelPool.from_folder(tmp_path, arch=name, input_size=32, mean=0, std=1).load(
+        0, CPU
+    )
     assert [t.shape for t in teacher.features_and_logits(torch.rand(2, 3, 16, 16))] == [
         (2, 512),
         (2, 7),

@@ -19,7 +19,9 @@ LAYERS = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 def write_pool(folder):
     folder.mkdir(exist_ok=True)
-    (folder / "pool.json").write_text(json.dumps({"defaults": {"arch": "conv4", "input_size": 32}}))
+    (folder / "pool.json").write_text(
+        json.dumps({"defaults": {"arch": "conv4", "input_size": 32, "mean": 0, "std": 1}})
+    )
     torch.save(rx.nn.Conv4(32, 5).state_dict(), folder / "a.pt")
     return folder
 
@@ -42,7 +44,7 @@ def test_a_checkpoint_under_a_rare_suffix_is_named_and_can_be_listed(tmp_path):
     with pytest.warns(UserWarning, match=r"left out b\.th of"):
         assert len(rx.ModelPool.from_folder(tmp_path)) == 1
     (tmp_path / "pool.json").write_text(json.dumps({"models": {"b.th": {}}}))
-    assert len(rx.ModelPool.from_folder(tmp_path, arch="conv4", input_size=32)) == 2
+    assert len(rx.ModelPool.from_folder(tmp_path, arch="conv4", input_size=32, mean=0, std=1)) == 2
 
 
 def test_a_constructor_that_reads_its_tensors_is_still_sized_without_its_weights():
@@ -57,14 +59,14 @@ def test_a_constructor_that_reads_its_tensors_is_still_sized_without_its_weights
 
 def test_another_conv4_is_told_how_to_pass_its_class(tmp_path):
     torch.save(nn.Sequential(nn.Conv2d(3, 32, 3)).state_dict(), tmp_path / "a.pt")
-    with pytest.raises(rx.InputError, match="--model-class"):
-        rx.Teacher.from_file(tmp_path / "a.pt", arch="conv4", input_size=32).load()
+    with pytest.raises(rx.InputError, match="pass it as arch="):
+        rx.Teacher.from_file(tmp_path / "a.pt", arch="conv4", input_size=32, mean=0, std=1).load()
 
 
 def test_a_backbone_for_grey_images_gets_an_error_that_names_the_channels():
     grey = rx.nn.Conv4(4, in_channels=1)
     with pytest.raises(rx.InputError, match="three channels"):
-        rx.Random(student=grey)
+        rx.Random(student=grey).prepare()
     with pytest.raises(rx.InputError, match="1 channels"):
         rx.FewShotClassifier(grey).fit(IMAGES, [0, 1])
 
@@ -129,3 +131,34 @@ def test_a_verdict_shows_its_trigger(pool, data):
     verdict = rx.audit(rx.ModelPool([pool[0]]), data.val, device="cpu")[0]._replace(trigger="patch")
     assert verdict._asdict()["trigger"] == "patch"
     assert "trigger='patch'" in repr(verdict._replace(score=0.0))
+
+
+def test_a_huge_architecture_whose_constructor_reads_tensors_allocates_nothing():
+    def build():
+        return nn.Linear(int(torch.tensor(400_000)), 400_000)
+
+    with pytest.raises(rx.InputError, match="over the limit"):
+        architectures.outline(build)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("resnet18", "timm:resnet18"), ("torchvision:retinanet_resnet50_fpn", "detector")],
+)
+def test_a_name_that_cannot_teach_gets_the_spelling_or_the_reason(name, cause):
+    with pytest.raises(rx.InputError, match=cause):
+        rx.Teacher.from_name(name)
+
+
+@pytest.mark.hub
+def test_timms_own_spelling_for_the_hub_loads():
+    assert rx.Teacher.from_name("timm:hf-hub:timm/resnet18.a1_in1k").facts.num_classes == 1000
+
+
+def test_a_model_of_oblong_images_is_refused(tmp_path):
+    config = {"input_size": [3, 64, 32], "mean": [0] * 3, "std": [1] * 3}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"architecture": "resnet18", "pretrained_cfg": config})
+    )
+    with pytest.raises(rx.InputError, match="64 x 32"):
+        rx.Teacher.from_name(f"timm:local-dir:{tmp_path}")

@@ -10,7 +10,7 @@ MARKUP = "<script>alert(1)"
 
 def test_a_run_page_is_whole_self_contained_and_escaped(pool, data, tmp_path):
     named = rx.ImageSet(data.test, [MARKUP + label for _, label in data.test])
-    tiny("teapot", pool, data, val=named, select="rosy").fit(tmp_path / MARKUP)
+    tiny("teapot", pool, data, select="rosy").fit(tmp_path / MARKUP)
     page = run_page(tmp_path / MARKUP, named, episodes=1)
     for part in (
         "PEAK",
@@ -22,6 +22,7 @@ def test_a_run_page_is_whole_self_contained_and_escaped(pool, data, tmp_path):
         "Settings",
     ):
         assert part in page
+    assert str(tmp_path) not in page
     assert "<script" not in page
     assert "&lt;script&gt;" in page
     assert set(re.findall(r'(?:src|href)="(.{15})', page)) == {"data:image/png;"}

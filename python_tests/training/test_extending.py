@@ -85,7 +85,7 @@ def test_sources_of_images_and_teachers_are_found_by_name(data):
 
     method = tiny("distill", rx.ModelPool([rx.Teacher.from_name("zoo:5")]), data, images="grey")
     method.fit()
-    assert (method.lessons.images == method.lessons.images[:, :1, :1, :1]).all()
+    assert (method.training_set.images == method.training_set.images[:, :1, :1, :1]).all()
 
 
 def test_a_built_in_name_cannot_be_taken():

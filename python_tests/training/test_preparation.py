@@ -32,14 +32,14 @@ def test_the_audit_waits_for_fit_and_goes_on_where_it_stopped(pool, data, tmp_pa
     def method():
         return tiny("average", pool, data, select="rosy")
 
-    probes = counting(monkeypatch, screening, "trigger_shifts", stop_at=3)
+    probes = counting(monkeypatch, screening.signs, "noise_shift", stop_at=3)
     first = method()
     assert probes == []
     with pytest.raises(KeyboardInterrupt):
         first.fit(tmp_path)
     second = method()
     encoder = second.fit(tmp_path, resume=True)
-    assert len(probes) == 1 + int(second.selector.trusted.sum())
+    assert len(probes) == 1 + len(pool)
     assert same_weights(encoder, method().fit())
     assert not list(tmp_path.glob(".journal*"))
 
@@ -61,10 +61,12 @@ def test_recovery_for_resistance_waits_for_fit_and_is_not_repeated(
     assert len(recoveries) == 1
 
 
-def test_what_waits_for_fit_is_there_for_whoever_asks_before(pool, data):
+def test_a_mistyped_attribute_starts_nothing_and_a_real_one_sets_up(pool, data, monkeypatch):
+    probes = counting(monkeypatch, screening.signs, "noise_shift")
     method = tiny("teapot", pool, data, select="rosy")
-    assert method.selector.vetted
     assert not hasattr(method, "nonsense")
+    assert probes == []
+    assert len(method.selector.verdicts) == len(probes) == len(pool)
     assert "loss" in tiny("teapot", pool, data, select="rosy").step()
 
 
@@ -79,7 +81,6 @@ def test_a_broken_image_is_named_before_the_first_step(pool, data, tmp_path):
     assert method.steps_done == 0
 
 
-@pytest.mark.filterwarnings("ignore:with no validation data")
 def test_a_run_that_was_refused_leaves_its_folder_free(pool, tmp_path):
     with pytest.raises(rx.InputError, match="max_macs"):
         rx.FrozenFeatures(pool, max_macs=1, device="cpu").fit(tmp_path)
@@ -92,7 +93,7 @@ def test_a_run_that_was_refused_leaves_its_folder_free(pool, tmp_path):
 def test_a_report_on_the_classes_that_chose_the_model_says_so(pool, data, tmp_path):
     tiny("frozen", rx.ModelPool([pool[0]]), data).fit(tmp_path)
     page = run_page(tmp_path, data.val, episodes=1)
-    assert "chose the model" in page
+    assert "learned from or was chosen on" in page
     assert "Test classes" not in page
 
 

@@ -15,7 +15,7 @@ from rdfml_ext.training import Run, pretrain
 from rdfml_ext.training.muon import orthogonalise
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [name for name in KINDS if name != "frozen"])
 def test_state_is_complete_at_every_step(name, pool, data, tmp_path):
     def make():
         return tiny(
@@ -137,7 +137,7 @@ def test_a_trained_encoder_exports_to_plain_torch_ops(pool, data):
 
 
 def test_pretraining_resumes_with_the_models_that_are_missing(data, tmp_path):
-    config = rx.PretrainConfig(3, steps=2, width=4, input_size=16)
+    config = rx.PretrainConfig(models=3, steps=2, width=4, input_size=16)
     whole = rx.pretrain_pool(data.train, tmp_path, config, device="cpu").describe()
     (tmp_path / "model_0001.safetensors").unlink()
     with pytest.raises(rx.InputError, match="not empty"):

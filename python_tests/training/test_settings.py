@@ -1,6 +1,5 @@
 import dataclasses
 import math
-import pickle
 
 import pytest
 from toys import KINDS, tiny
@@ -32,12 +31,12 @@ def test_a_config_is_checked_however_it_is_made():
             make()
 
 
-def test_former_names_work_everywhere():
-    config = rx.DistillationConfig()
-    changed = config.replace(tasks_a_step=9), dataclasses.replace(config, tasks_a_step=9)
-    for other in *changed, rx.DistillationConfig(tasks_a_step=9):
-        assert other == pickle.loads(pickle.dumps(config.replace(tasks_per_step=9)))
-        assert other.tasks_a_step == 9
+@pytest.mark.parametrize("kind", KINDS.values())
+def test_a_configs_defaults_are_the_fast_preset_and_take_keywords_only(kind):
+    config = type(kind.preset())
+    assert config() == kind.preset("fast")
+    with pytest.raises(TypeError, match="positional"):
+        config(True)
 
 
 def test_a_users_own_numbers_have_only_the_limits_that_they_declare():
@@ -50,17 +49,16 @@ def test_a_users_own_numbers_have_only_the_limits_that_they_declare():
         Own(offset=0.5)
 
 
-def test_on_resuming_stored_settings_win_over_all_that_the_caller_left_alone(pool, data, tmp_path):
-    tiny("teapot", pool, data, val=None).fit(tmp_path)
-    for config in "fast", rx.TeapotConfig(steps=9), rx.Teapot.preset(steps=9):
+def test_a_resumed_run_takes_its_stored_settings_and_refuses_others(pool, data, tmp_path):
+    stored = tiny("teapot", pool, data, val=None)
+    stored.fit(tmp_path)
+    for config in None, stored.config:
         method = rx.Teapot(pool, config=config)
         assert method.fit(tmp_path, resume=True).spec.width == 8
-        assert method.config == tiny("teapot", pool, data).config
+        assert (method.config, method.selector.verdicts) == (stored.config, None)
     for config, message in [
-        (rx.Teapot.preset(steps=rx.TeapotConfig.steps), "steps was 9"),
-        (rx.TeapotConfig(ways=3), "ways was 15"),
-        (rx.Teapot.preset("paper"), "name was 'fast'"),
-        (rx.Teapot.preset("fast", "anil"), "learner was 'protonet'"),
+        ("fast", "steps was 9"),
+        (stored.config.replace(ways=3), "ways was 15"),
     ]:
-        with pytest.raises(rx.InputError, match=message):
+        with pytest.raises(rx.InputError, match=f"{message}.*pass no config"):
             rx.Teapot(pool, config=config).fit(tmp_path, resume=True)

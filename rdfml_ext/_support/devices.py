@@ -12,7 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError, check_choice, first_line
-from rdfml_ext._support.torch_internals import BatchNormBase, cpu_has_bfloat16
+from rdfml_ext._support.torch_internals import (
+    BatchNormBase,
+    constant_under_compile,
+    cpu_has_bfloat16,
+)
 
 M = TypeVar("M", bound=nn.Module)
 Device = str | torch.device
@@ -42,11 +46,11 @@ def memory_of(device: torch.device) -> int:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A CPU tensor's copy, made without waiting for the device. That takes pinned memory."""
+    """Copy a tensor to the device. Only from pinned memory is it safe not to wait for that."""
     if tensor.device == device:
         return tensor
-    pinned = tensor.is_cpu and device.type == "cuda"
-    return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=tensor.is_cpu)
+    pinned = tensor.is_cpu and device.type not in ("mps", "meta")
+    return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=pinned)
 
 
 def copy_of(model: M) -> M:
@@ -62,6 +66,17 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and cpu_has_bfloat16()
+
+
+@constant_under_compile
+def widest_float(device: torch.device) -> torch.dtype:
+    """Give float64, or float32 on a device without it, such as Apple's GPUs."""
+    if device.type in ("cpu", "cuda"):
+        return torch.float64
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except (TypeError, RuntimeError):
+        return torch.float32
 
 
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:

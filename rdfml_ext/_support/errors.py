@@ -59,7 +59,7 @@ def check_range(name: str, value: float, low: float, high: float = math.inf) -> 
 
 def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:400]
 
 
 def optional_import(module: str, extra: str) -> Any:

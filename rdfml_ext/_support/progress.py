@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from rdfml_ext._support import ranks
+from rdfml_ext._support.text import printable
 
 T = TypeVar("T")
 
@@ -33,3 +34,9 @@ def progress_bar(
         style |= {"file": _Lines(), "bar_format": line, "position": 0, "miniters": 1}
     hidden = not shown or ranks.rank() != 0
     return tqdm(items, label, total, initial=done, disable=hidden, leave=False, **style)
+
+
+def notice(text: str) -> None:
+    """Tell the user something about a run, in one line on standard error."""
+    if ranks.rank() == 0:
+        tqdm.write(printable(text), file=sys.stderr)

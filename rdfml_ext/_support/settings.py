@@ -7,8 +7,8 @@ import json
 import re
 import textwrap
 import typing
-from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -33,8 +33,6 @@ Decay = Annotated[float, Meta(ge=0, lt=1)]
 
 class Settings:
     """Makes a frozen dataclass check each field against its annotation."""
-
-    former_names: ClassVar[Mapping[str, str]] = {}
 
     def __post_init__(self) -> None:
         kind: Any = type(self)
@@ -68,37 +66,17 @@ def _builtin(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
-def formerly(**names: str) -> Callable[[type[T]], type[T]]:
-    """Keep a dataclass's released field names working: `@formerly(old_name="new_name")`."""
-
-    def decorate(kind: Any) -> Any:
-        construct = kind.__init__
-
-        @functools.wraps(construct)
-        def accept_either(self: Any, *args: Any, **kwargs: Any) -> None:
-            given = {names[old]: kwargs.pop(old) for old in names if old in kwargs}
-            construct(self, *args, **kwargs | given)
-
-        kind.__init__, kind.former_names = accept_either, names
-        for old, new in names.items():
-            setattr(kind, old, property(lambda self, new=new: getattr(self, new)))  # type: ignore[misc]
-        return kind
-
-    return decorate
-
-
 def override(config: T, changes: Mapping[str, Any]) -> T:
     """A copy of `config` with changes such as {"steps": 10, "recovery.images.lr": 0.1}.
 
     A part that can be swapped also takes a registered name, as in {"learner": "anil"}.
     """
     current: Any = config
-    hints, former = _hints(current.__class__), getattr(config, "former_names", {})
+    hints = _hints(current.__class__)
     values: dict[str, Any] = {}
     inner: dict[str, dict[str, Any]] = {}
     for key, value in changes.items():
         name, _, rest = key.partition(".")
-        name = former.get(name, name)
         check_keys("setting", [name], hints)
         if rest:
             inner.setdefault(name, {})[rest] = value

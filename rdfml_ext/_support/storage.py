@@ -13,19 +13,23 @@ from torch import Tensor
 from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext._support.files import replacing
 
-FORMAT = 3
+FORMAT = 4
 
 
 class Stored(NamedTuple):
     state: Any
     notes: dict[str, Any]  # plain JSON about the state
+    format: int
 
 
-def check_format(found: object, path: Path) -> None:
-    if type(found) is not int or not 1 <= found <= FORMAT:
+def check_format(found: object, path: Path, latest: int = FORMAT) -> None:
+    if type(found) is not int:
         raise InputError(
-            f"{path} has format {found!r:.20}; this rdfml_ext reads formats 1 to {FORMAT}"
+            f"{path} gives its format as {json.dumps(found):.20}, but that must be a whole number, "
+            "without quotes"
         )
+    if not 1 <= found <= latest:
+        raise InputError(f"{path} has format {found}; this rdfml_ext reads formats up to {latest}")
 
 
 def checksum(tensor: Tensor, start: int = 0) -> int:
@@ -92,9 +96,9 @@ def read_stored(path: Path) -> Stored:
             header = json.loads((file.metadata() or {})["rdfml"])
             check_format(header["format"], path)
             tensors = {key: file.get_tensor(key).clone() for key in file.offset_keys()}
-        if header["format"] > 1 and header["checksums"] != _checksums(header, tensors):
+        if "checksums" in header and header["checksums"] != _checksums(header, tensors):
             raise InputError(f"{path} is damaged: its contents do not match their checksums")
-        return Stored(decode(header["state"]), dict(header.get("notes", {})))
+        return Stored(decode(header["state"]), dict(header.get("notes", {})), header["format"])
     except InputError:
         raise
     except (

@@ -1,65 +1,28 @@
-"""Every private name of torch that the library uses, each looked up once.
+"""Every private name of torch that the library uses. Each is in all the releases that it supports."""
 
-A release of torch may drop any of them. Each then gets a fallback that is slower but right, and its
-name goes into `missing`. Fusion cannot be shown to be safe without them, so it then stays off.
-"""
-
-import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-missing: list[str] = []
-
-
-def _probe(module: str, name: str, fallback: Any) -> Any:
-    try:
-        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
-    except (ImportError, AttributeError):
-        missing.append(f"{module}.{name}")
-        return fallback
-
-
-def _no(*_: Any) -> bool:
-    return False
-
-
-def _yes(*_: Any) -> bool:
-    return True
-
-
 # Layers
 
-BatchNormBase: Any = _probe(
-    "torch.nn.modules.batchnorm",
-    "_BatchNorm",
-    nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm,
-)
+BatchNormBase: Any = nn.modules.batchnorm._BatchNorm
 # If a module has this attribute, calling the module calls that. Copies and pickles leave it out.
 CALL_OVERRIDE = "_compiled_call_impl"
-_probe("torch.nn", f"Module.{CALL_OVERRIDE}", None)
 # Runs a module's hooks and its `forward`, whatever `CALL_OVERRIDE` is.
 CALL_WITH_HOOKS = "_call_impl"
-_probe("torch.nn", f"Module.{CALL_WITH_HOOKS}", None)
 # Where `nn.Module.__getattr__` looks, in its order.
 MEMBER_TABLES = "_parameters", "_buffers", "_modules"
+# What `DataParallel` and `torch.compile` put into the names of a model's layers.
+WRAPPER_NAMES = "module", "_orig_mod"
+LOAD_HOOKS = "_load_state_dict_post_hooks"  # A parent runs those of its children itself.
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-_GLOBAL_HOOKS = [_probe("torch.nn.modules.module", f"_global{name}", {}) for name in _HOOK_TABLES]
-missing.extend(
-    f"torch.nn.Module.{name}"
-    for name in (
-        *MEMBER_TABLES,
-        *_HOOK_TABLES,
-        "_forward_pre_hooks_with_kwargs",
-        "_forward_hooks_with_kwargs",
-    )
-    if name not in vars(nn.Module())
-)
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 
 
 def has_global_hooks() -> bool:
@@ -93,26 +56,23 @@ def is_compiled_wrapper(layer: nn.Module) -> bool:
 
 # What watches or transforms the calls that are made
 
-transforms_are_active = _probe("torch", "_C._are_functorch_transforms_active", _yes)
-_dispatch_modes = _probe("torch", "_C._len_torch_dispatch_stack", _yes)
-_function_modes = _probe("torch", "_C._len_torch_function_stack", _yes)
-_saved_tensor_hooks = _probe("torch", "_C._autograd._top_saved_tensors_default_hooks", _yes)
-_is_wrapped = _probe("torch", "_C._functorch.is_functorch_wrapped_tensor", _no)
-_is_batched = _probe("torch", "_C._functorch.is_batchedtensor", _yes)
-_unwrapped = _probe("torch", "_C._functorch.get_unwrapped", None)
-_is_batched_by_autograd = _probe("torch", "_C._functorch.is_legacy_batchedtensor", _yes)
-_probe("torch.autograd.forward_ad", "_current_level", None)
-_custom_device_type = _probe("torch", "_C._get_privateuse1_backend_name", str)
+transforms_are_active = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_is_batched = torch._C._functorch.is_batchedtensor
+_unwrapped = torch._C._functorch.get_unwrapped
+_is_batched_by_autograd = torch._C._functorch.is_legacy_batchedtensor
+_custom_device_type = torch._C._get_privateuse1_backend_name
 # Functions without arguments that models ask about the state of torch.
-STATE_QUERIES = [
-    _probe("torch", f"_C.{name}", _no) for name in ("_is_tracing", "_get_tracing_state")
-]
-log_api_usage = _probe("torch", "_C._log_api_usage_once", _no)
-traceable_assert = _probe("torch", "_assert", _no)
+STATE_QUERIES = [torch._C._is_tracing, torch._C._get_tracing_state]
+log_api_usage = torch._C._log_api_usage_once
+traceable_assert = torch._assert
 
 
 def forward_ad_is_active() -> bool:
-    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def modes_are_active() -> bool:
@@ -149,11 +109,11 @@ def is_mapped(*tensors: Tensor | None) -> bool:
 
 # Autograd
 
-_will_run = _probe("torch", "_C._will_engine_execute_node", _yes)
-_graph_task = _probe("torch", "_C._current_graph_task_id", lambda: -1)
+_will_run = torch._C._will_engine_execute_node
+_graph_task = torch._C._current_graph_task_id
 # Lets go of a context's saved tensors before its backward pass ends, unless the graph is retained.
-release_saved_tensors = _probe("torch", "_C._FunctionBase.maybe_clear_saved_tensors", _no)
-assert_without_waiting = _probe("torch", "_assert_async", _no)
+release_saved_tensors = torch._C._FunctionBase.maybe_clear_saved_tensors
+assert_without_waiting = torch._assert_async
 
 
 def in_backward() -> bool:
@@ -184,8 +144,8 @@ def _is_awaited(node: Any) -> bool:
 
 # The compiler and the processor
 
-cpu_has_amx = _probe("torch.cpu", "_is_amx_tile_supported", _no)
-cpu_has_bfloat16 = _probe("torch.cpu", "_is_avx512_bf16_supported", _no)
+cpu_has_amx = torch.cpu._is_amx_tile_supported
+cpu_has_bfloat16 = torch.cpu._is_avx512_bf16_supported
 
 
 def constant_under_compile(function: F) -> F:
@@ -194,18 +154,21 @@ def constant_under_compile(function: F) -> F:
     return function
 
 
+@constant_under_compile
+def graph_may_break() -> bool:
+    """Say whether the compiler that is tracing lets a call out of its graph, as `export` does not."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    return tracer is not None and not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+outside_compiler = torch._disable_dynamo  # It imports the compiler only when it is first called.
+
 # Operators
 
-
-class _NoDispatchMode:
-    def __enter__(self) -> None:
-        raise RuntimeError("this version of torch cannot rehearse a network")
-
-
-DispatchMode: Any = _probe("torch.utils._python_dispatch", "TorchDispatchMode", _NoDispatchMode)
-
-
-_dispatcher_has = _probe("torch", "_C._dispatch_has_kernel", _no)
+DispatchMode: Any = TorchDispatchMode
+_dispatcher_has = torch._C._dispatch_has_kernel
 
 
 def is_tensor_operator(function: Any) -> bool:

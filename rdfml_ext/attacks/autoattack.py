@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from rdfml_ext._support.devices import widest_float
 from rdfml_ext._support.errors import InputError, optional_import
 from rdfml_ext._support.seeds import derive_seed, seeded
 from rdfml_ext.attacks.ball import Ball
@@ -44,18 +45,18 @@ class AutoAttack(Attack):
         pyautoattack = optional_import("pyautoattack", "autoattack")
         if classes < 4:
             raise InputError(
-                f"AutoAttack's DLR loss needs 4 or more classes, not {classes}; use pgd and cw"
+                f"AutoAttack's DLR loss needs 4 or more classes, not {classes}; use AutoMargin"
             )
         if model.needs_whole_batch:
             raise InputError(
                 "AutoAttack needs a model whose answer for an image is the same in any batch, "
-                "and every time; use PGD or CW"
+                "unlike this one; use AutoMargin"
             )
         if goal.targeted:
-            raise InputError("AutoAttack takes no target; use PGD or CW")
+            raise InputError("AutoAttack takes no target; use AutoMargin")
         clean = ball.clean
         low, high, eps = (
-            torch.as_tensor(v, dtype=torch.float64, device=clean.device)
+            torch.as_tensor(v, dtype=widest_float(clean.device), device=clean.device)
             for v in (ball.low, ball.high, ball.eps)
         )
         shares, low, span = eps / (high - low), low.to(clean.dtype), (high - low).to(clean.dtype)

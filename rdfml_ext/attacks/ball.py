@@ -18,14 +18,14 @@ _RETREATS = (0.99, 0.97, 0.94, 0.9)
 
 def check_eps(eps: Setting, norm: str = "linf", bounds: Bounds = (0.0, 1.0)) -> None:
     check_choice("norm", norm, ("linf", "l2"))
-    radii = torch.as_tensor(eps, dtype=torch.float64).cpu()
+    radii = torch.as_tensor(eps, dtype=torch.float64, device="cpu")
     if not ((radii >= 0) & (radii <= 1e6)).all():
         raise InputError(f"eps must be between 0 and 1000000, not {eps}")
     if bounds is None:
         return
     if len(bounds) != 2:
         raise InputError(f"bounds must be (low, high) or None, not {bounds}")
-    low, high = (torch.as_tensor(bound, dtype=torch.float64).cpu() for bound in bounds)
+    low, high = (torch.as_tensor(bound, dtype=torch.float64, device="cpu") for bound in bounds)
     if not (low < high).all():
         raise InputError(f"bounds must be (low, high) with low < high, not {bounds}")
     if norm == "linf" and (most := float(radii.max())) > (high - low).max():

@@ -1,6 +1,8 @@
 """What all attacks share: their checks, and leaving the model as they found it."""
 
+import itertools
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
@@ -36,8 +38,21 @@ class Goal(NamedTuple):
     def met(self, logits: Tensor) -> Tensor:
         return (by_class(logits, len(self.classes)).argmax(1) == self.classes) == self.targeted
 
+    def margin(self, logits: Tensor) -> Tensor:
+        """Measure how far past the boundary each image is. It is positive where the goal is met."""
+        own, others = split_logits(by_class(logits, len(self.classes)), self.classes)
+        return own - others.amax(1) if self.targeted else others.amax(1) - own
+
     def of_rows(self, rows: Tensor) -> "Goal":
         return Goal(self.classes[rows], self.targeted)
+
+
+def split_logits(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the label's logit, and all logits with that one set to minus infinity."""
+    if labels.is_floating_point() or labels.shape != logits.shape[:1]:
+        raise InputError("labels must be one class for each image, unless there is a loss_fn")
+    own = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    return logits.gather(1, labels[:, None])[:, 0], logits.masked_fill(own, -torch.inf)
 
 
 def as_classes(target: Tensor | int, images: Tensor) -> Tensor:
@@ -47,7 +62,7 @@ def as_classes(target: Tensor | int, images: Tensor) -> Tensor:
 
 
 def episodes_of(images: Tensor, labels: Any) -> tuple[int, ...]:
-    """(tasks, queries), if both the images and their classes come in episodes; else nothing."""
+    """Give (tasks, queries), if both the images and their classes come in episodes; else nothing."""
     are_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
     fit = are_classes and labels.dim() == 2 < images.dim() and labels.shape == images.shape[:2]
     return tuple(labels.shape) if fit else ()
@@ -117,14 +132,9 @@ class Attack(ABC):
         adversarial = ball.clean.to(ball.dtype, copy=True)
         if len(adversarial) == 0:
             return AttackResult(adversarial, goal.classes.bool())
-        output = victim(adversarial)
-        classes = by_class(output, len(adversarial)).shape[1]
-        if goal.classes.min() < 0 or goal.classes.max() >= classes:
-            raise InputError(f"{name} must lie in 0..{classes - 1}, the model's classes")
-        success = goal.met(output)
+        classes, success = self._survey(victim, adversarial, goal, name)
         if success.all() or not (isinstance(self.eps, Tensor) or self.eps > 0):
             return AttackResult(adversarial, success)
-        victim.probe(adversarial, output)
         [rows] = (~success | victim.needs_whole_batch).nonzero(as_tuple=True)
         found = self._search(victim, ball[rows], goal.of_rows(rows), rows, classes, seed)
         if not victim.needs_whole_batch:
@@ -133,8 +143,30 @@ class Attack(ABC):
         adversarial[~success] = found.adversarial[~success]
         return AttackResult(adversarial, goal.met(victim(adversarial)))
 
+    def _survey(self, victim: Victim, images: Tensor, goal: Goal, name: str) -> tuple[int, Tensor]:
+        """Give the number of classes, and which clean images meet the goal already."""
+        count, output = self._batch_size(images), None
+        if count < len(images) and not victim.needs_whole_batch:
+            with suppress(RuntimeError):  # It may take only the whole batch.
+                output = victim(images[:count])
+        if output is None:
+            count, output = len(images), victim(images)
+        victim.probe(images[:count], output)
+        if victim.needs_whole_batch and count < len(images):
+            count, output = len(images), victim(images)
+        classes = by_class(output, count).shape[1]
+        if goal.classes.min() < 0 or goal.classes.max() >= classes:
+            raise InputError(f"{name} must lie in 0..{classes - 1}, the model's classes")
+        outputs = itertools.chain([output], map(victim, images.split(count)[1:]))
+        pairs = zip(goal.classes.split(count), outputs, strict=True)
+        return classes, torch.cat([Goal(own, goal.targeted).met(logits) for own, logits in pairs])
+
+    def _batch_size(self, images: Tensor) -> int:
+        """Give the most images that the model gets at once."""
+        return len(images)
+
     def _by_image(self, episodes: Tensor) -> Self:
-        """The same attack for these images once their tasks and queries are one axis."""
+        """Give the same attack for these images once their tasks and queries are one axis."""
 
         def merged(value: Any) -> Any:
             if isinstance(value, tuple | list):

@@ -10,7 +10,8 @@ from torch import Tensor
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.attacks.ball import Ball, of_rows, placed
-from rdfml_ext.attacks.base import Attack, AttackResult, Goal, as_classes, episodes_of
+from rdfml_ext.attacks.base import Attack, AttackResult, Goal, as_classes, episodes_of, split_logits
+from rdfml_ext.attacks.masking import gradients_mislead
 from rdfml_ext.attacks.steps import gradient_of, random_offset
 from rdfml_ext.attacks.victim import Model, Victim, by_class
 from rdfml_ext.ops._checks import Setting
@@ -43,12 +44,12 @@ class PGD(Attack):
         check_count("restarts", self.restarts)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """What is ascended, for each image.
+        """Give what is ascended, for each image.
 
         These log-odds against the label rise with cross-entropy and have its gradient's direction,
         but do not saturate when the model is sure, as distance logits make it.
         """
-        true, others = _split_logits(logits, labels)
+        true, others = split_logits(logits, labels)
         return others.logsumexp(1) - true
 
     def perturb(
@@ -61,7 +62,7 @@ class PGD(Attack):
         start: Tensor | None = None,
         seed: int | None = None,
     ) -> Tensor:
-        """Adversarial images to train on: the last iterate, after every step on every image.
+        """Make adversarial images to train on: the last iterate, after every step on every image.
 
         The model runs in the mode that it is in, and its running statistics are put back
         afterwards. On a GPU, only the first batch of each shape waits for its check.
@@ -72,7 +73,7 @@ class PGD(Attack):
             seed: For the random point. By default it comes from torch's global generator.
         """
         episodes = () if self.loss_fn else episodes_of(images, labels)
-        victim = Victim(model, images.dtype, episodes)
+        victim = Victim(model, images.dtype, episodes, raw=self.loss_fn is not None)
         if not episodes:
             return self._perturb(victim, images, labels, target, start, seed)
         start = None if start is None else start.flatten(0, 1)
@@ -139,6 +140,11 @@ class PGD(Attack):
         for restart in range(self.restarts):
             start = self._start(ball, generator(seed, "start", restart))
             self._climb(model, ball, goal, start, size, result)
+        if not result.success.all() and gradients_mislead(model, ball, goal, seed):
+            raise InputError(
+                "the model's gradient is zero or misleading, so this attack would overstate its "
+                "robustness; use AutoMargin, which then searches without gradients"
+            )
         return result
 
     def _climb(
@@ -182,13 +188,5 @@ class CW(PGD):
     """
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        true, others = _split_logits(logits, labels)
+        true, others = split_logits(logits, labels)
         return others.amax(1) - true
-
-
-def _split_logits(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The label's logit, and all logits with that one set to minus infinity."""
-    if labels.is_floating_point() or labels.shape != logits.shape[:1]:
-        raise InputError("labels must be one class for each image, unless there is a loss_fn")
-    own = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
-    return logits.gather(1, labels[:, None])[:, 0], logits.masked_fill(own, -torch.inf)

@@ -18,7 +18,7 @@ def gradient_of(loss: Tensor, images: Tensor) -> Tensor:
     grad = torch.autograd.grad(loss, images, allow_unused=True)[0] if loss.requires_grad else None
     if grad is None:
         raise InputError(
-            "the model's output has no gradient to its input, so it cannot be attacked"
+            "the model's output has no gradient to its input, so this attack cannot work; use AutoMargin"
         )
     return grad
 

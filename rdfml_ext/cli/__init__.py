@@ -1,93 +1,92 @@
-"""The `rdfml` command: parse arguments, call the library, print."""
+"""The `rdfml` command: parse arguments, call the library, print.
 
-import os
+Only the command that is run is imported, so the list of them appears without waiting for torch.
+"""
+
+import importlib
 import re
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Annotated, Any
 
-import torch
-import torch.distributed as dist
 import typer
-from typer.core import TyperCommand
 
+from rdfml_ext import __version__
 from rdfml_ext._support.errors import DivergenceError, InputError
-from rdfml_ext.cli import (
-    audit,
-    demo,
-    evaluate,
-    export,
-    info,
-    predict,
-    pretrain,
-    report,
-    review,
-    shrink,
-    train,
-)
-from rdfml_ext.cli.output import complain
-from rdfml_ext.data.embedding_cache import caching_embeddings
-from rdfml_ext.ops._backend import retain_freed_memory
+from rdfml_ext._support.text import complain
 
-
-class _GroupedHelp(TyperCommand):
-    """Plain-text help in which the flags stand under their groups' titles."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
-        for parameter in self.get_params(ctx):
-            usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
-            if record := parameter.get_help_record(ctx):
-                title = getattr(parameter, "rich_help_panel", None) or usual
-                groups.setdefault(title, []).append(record)
-        for title, records in groups.items():
-            with formatter.section(title):
-                formatter.write_dl(records)
-
-
-app = typer.Typer(
-    help="Few-shot encoders from pools of classifiers, without their data.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    demo.demo,
-    info.info,
-    pretrain.pretrain,
-    train.train,
-    train.settings,
-    evaluate.evaluate,
-    audit.audit,
-    predict.predict,
-    review.review,
-    shrink.shrink,
-    export.export,
-    report.report,
-):
-    app.command(cls=_GroupedHelp)(command)
-
+# Each is the function of its name, in the module of its name.
+COMMANDS = {
+    "demo": "Train a small pool with some poison in it, and run every method. Works offline.",
+    "info": "Show versions, the backend on each device, and why any kernels are absent.",
+    "pretrain": "Train a pool of small classifiers, each on a few of the training classes.",
+    "train": "Make a few-shot encoder. A method with a pool reads only --data's validation classes.",
+    "settings": "List a method's settings, with their values and meanings.",
+    "evaluate": "Score a run or a model on unseen classes, with or without an attack.",
+    "audit": "Say which models of a pool to trust, and which may have a backdoor.",
+    "predict": "Classify images, given a few examples of each class.",
+    "review": "Say how good a classifier is, which labels look wrong, and which examples are copies.",
+    "shrink": "Teach a small classifier the answers of a large one.",
+    "export": "Write an encoder, or with --support a classifier, as a file for other runtimes.",
+    "report": "Write one self-contained page about a run. With --data it scores and attacks it too.",
+}
+# The flags that stand for the library's arguments, where their names differ.
+_FLAGS = {"val": "--data", "arch": "--arch or --model-class", "screening": "--no-screening"}
 _UsageError = typer.BadParameter.__base__
+_MISTAKES = (
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+)
 
 
-@contextmanager
-def _ranks_of_torchrun(arguments: Sequence[str]) -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield
-        return
-    on_gpus = not re.search(r"--device[= ]cpu\b", " ".join(arguments)) and torch.cuda.is_available()
-    if on_gpus:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    # One rank's recovery or validation can take hours. torchrun stops them all if one dies.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=timedelta(days=7))
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+def _say_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rdfml {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_say_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Few-shot encoders from pools of classifiers, without their data."""
+
+
+def build_command(chosen: str) -> Any:
+    """Build the program, with the flags of the chosen command alone."""
+    style: Any = "rich" if chosen in COMMANDS else None  # Importing rich takes a fifth of a second.
+    app = typer.Typer(
+        callback=_options,
+        rich_markup_mode=style,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for name, text in COMMANDS.items():
+        if name == chosen:
+            app.command(name, help=text)(
+                getattr(importlib.import_module(f"{__name__}.{name}"), name)
+            )
+        else:
+            app.command(name, short_help=text)(lambda: None)
+    return typer.main.get_command(app)
+
+
+def _with_flags(error: InputError, command: Any) -> str:
+    """Add the flags for the arguments, such as `mean=`, that a library error says to pass."""
+    known = {
+        flag for parameter in command.params for flag in parameter.opts + parameter.secondary_opts
+    }
+    flags = []
+    for name, value in re.findall(r'\b([a-z_]+)=(?:"(\w+)")?', str(error)):
+        flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
+        flags += [f"{flag} {value}".strip()] if flag.split()[0] in known else []
+    return f"{error} (here: {', '.join(dict.fromkeys(flags))})" if flags else str(error)
 
 
 def _fail(message: object, status: int) -> int:
@@ -96,24 +95,21 @@ def _fail(message: object, status: int) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 2 for a user's mistake, 1 for a failed run, 130 after Ctrl-C."""
-    retain_freed_memory()
+    """Run a command. The status is 2 for a user's mistake, 1 for a failed run, 130 after Ctrl-C."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        with _ranks_of_torchrun(arguments), warnings.catch_warnings(), caching_embeddings():
-            warnings.showwarning = lambda message, *_: complain("warning", message)
-            return app(arguments, prog_name="rdfml", standalone_mode=False) or 0
+        program = build_command(chosen := arguments[0])
+        with ExitStack() as stack:
+            if chosen in COMMANDS:
+                from rdfml_ext.cli.process import set_up_process
+
+                stack.enter_context(set_up_process(arguments))
+            return program(arguments, prog_name="rdfml", standalone_mode=False) or 0
     except _UsageError as error:  # type: ignore[misc]
         return _fail(error.format_message(), 2)
     except InputError as error:
-        return _fail(error, 2)
-    except (
-        FileNotFoundError,
-        FileExistsError,
-        IsADirectoryError,
-        NotADirectoryError,
-        PermissionError,
-    ) as error:
+        return _fail(_with_flags(error, program.commands[chosen]), 2)
+    except _MISTAKES as error:
         return _fail(error, 2)
     except (DivergenceError, OSError) as error:
         return _fail(error, 1)

@@ -10,7 +10,7 @@ from rdfml_ext import evaluation
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.file_kinds import PAGE, check_replaceable
 from rdfml_ext.cli import options as o
-from rdfml_ext.cli.output import say, say_table
+from rdfml_ext.cli.output import say
 from rdfml_ext.cli.pools import PoolFlags, with_pool_flags
 from rdfml_ext.data import load_dataset
 
@@ -18,8 +18,14 @@ from rdfml_ext.data import load_dataset
 @with_pool_flags
 def audit(
     models: PoolFlags,
-    data: o.Data,
+    data: o.OptionalData = None,
     split: o.Split = None,
+    images: Annotated[
+        Path | None,
+        Option(
+            help="Unlabelled images, which serve where there is no --data.", rich_help_panel="Data"
+        ),
+    ] = None,
     sheet: Annotated[
         Path | None, Option(help="Write an HTML page with each model's recovered images.")
     ] = None,
@@ -27,25 +33,18 @@ def audit(
     device: o.Device = None,
     as_json: o.Json = False,
 ) -> None:
-    """Rank models by how well their features suit the validation classes. Say which to trust."""
     if sheet is not None:
         check_replaceable(sheet, PAGE)
-    val = load_dataset(data, split).val
+    val = None if data is None else load_dataset(data, split).val
     if (teachers := models.open()) is None:
         raise InputError("name the models with --pool or --model")
-    verdicts = evaluation.audit(teachers, val, seed=seed, device=device)
+    verdicts = evaluation.audit(teachers, val, images=images, seed=seed, device=device)
     if as_json:
         keys = "model", "score", "trusted", "reason", "trigger"
         say(json.dumps([{key: getattr(v, key) for key in keys} for v in verdicts]))
     else:
-        rows = [
-            [f"{v.score:.1f}", "trusted" if v.trusted else "REJECTED", v.model, v.reason]
-            for v in verdicts
-        ]
-        say_table([["score", "verdict", "model", "reason"], *rows])
-        say(f"{sum(v.trusted for v in verdicts)} of {len(verdicts)} models are trusted")
-        if suspects := sum(v.trigger is not None for v in verdicts):
-            say(f"{suspects} of those may have a backdoor; train with --select rosy to guard them")
+        for line in str(verdicts).splitlines():
+            say(line)
     if sheet is not None:
         from rdfml_ext.report import audit_page, write_page
 

@@ -1,6 +1,7 @@
 """`rdfml demo`"""
 
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -14,12 +15,16 @@ from rdfml_ext._support.files import visible_entries
 from rdfml_ext._support.seeds import seeded
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.output import say, say_table
-from rdfml_ext.data import load_dataset
+from rdfml_ext.data import ImageSet, load_dataset
 from rdfml_ext.data.glyphs import draw_glyphs
-from rdfml_ext.evaluation import evaluate
-from rdfml_ext.methods.demo import demo_methods
+from rdfml_ext.evaluation import evaluate, evaluate_robustness
+from rdfml_ext.methods import Selector, Teapot
+from rdfml_ext.methods.demo import demo_methods, demo_pools
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
-from rdfml_ext.training import PretrainConfig, Run, pretrain_pool
+from rdfml_ext.pool import ModelPool
+from rdfml_ext.training import PretrainConfig, Run
+
+_ATTACKED_EPISODES = 30
 
 
 def _free_folder() -> Path:
@@ -33,14 +38,13 @@ def demo(
     ] = None,
     split: o.Split = None,
     out: Annotated[Path | None, Option(help="A new folder; by default runs/demo.")] = None,
-    models: Annotated[int, Option(help="The size of the pool.")] = 10,
+    models: Annotated[int, Option(help="The honest models of the pool.")] = 10,
     steps: Annotated[
         int, Option(help="Steps of each student; a classifier takes a quarter.")
     ] = 500,
     seed: o.Seed = 0,
     device: o.Device = None,
 ) -> None:
-    """Train a small pool, learn from the pool alone, and score on unseen classes. Works offline."""
     folder, target = out or ranks.on_first_rank(_free_folder), resolve_device(device)
     if ranks.on_first_rank(lambda: folder.is_dir() and visible_entries(folder)):
         raise InputError(f"{folder} is not empty; choose another --out")
@@ -51,23 +55,51 @@ def demo(
         splits = load_dataset(splits.train, "auto")
     flip = data is not None  # A mirrored letter is another letter.
 
-    say(f"1/3 Training {models} five-way classifiers on {len(splits.train.classes)} classes")
-    recipe = PretrainConfig(models, steps=steps // 4, batch=32 if data is None else 64, flip=flip)
-    pool = pretrain_pool(splits.train, folder / "pool", recipe, seed=seed, device=target)
-
-    say("2/3 Learning from their weights alone")
+    say(
+        f"1/4 Training five-way classifiers on {len(splits.train.classes)} classes, some of them badly"
+    )
+    config = PretrainConfig(
+        models=models, steps=steps // 4, batch=32 if data is None else 64, flip=flip
+    )
+    pools = demo_pools(splits.train, folder, config, seed, target)
+    pool = ModelPool(itertools.chain(*pools.values()))
+    say("2/4 TEAPOT and distillation learn from the weights alone, and RESISTANCE from the images")
     with seeded(seed, "untrained"):
         encoders: dict[str, nn.Module] = {"untrained": Encoder(EncoderSpec()).to(target)}
-    methods = demo_methods(pool, steps, flip, val=splits.val, seed=seed, device=target)
+    methods = demo_methods(
+        pool, splits.train, steps, flip, val=splits.val, seed=seed, device=target
+    )
     for label, method in methods.items():
         encoders[label] = method.fit(folder / method.name)
+    say("3/4 What ROSY made of the pool")
+    _say_picks(pools, next(m for m in methods.values() if isinstance(m, Teapot)).selector)
+    say(f"4/4 Five-way accuracy on {len(splits.test.classes)} unseen classes, in percent")
+    _say_scores(encoders, splits.test, min(_ATTACKED_EPISODES, steps // 4), seed)
+    say(f"The recovered images are in {Run(folder / Teapot.name).recovered}")
 
-    say(f"3/3 Five-way accuracy on {len(splits.test.classes)} unseen classes, in percent")
+
+def _say_picks(pools: Mapping[str, ModelPool], rosy: Selector) -> None:
+    rows: list[list[object]] = [["models", "in the pool", "set aside", "guarded", "share of picks"]]
+    verdicts = iter(rosy.verdicts or ())
+    for kind, pool in pools.items():
+        own = list(itertools.islice(verdicts, len(pool)))
+        trusted = [verdict for verdict in own if verdict.trusted]
+        guarded = sum(verdict.trigger is not None for verdict in trusted)
+        share = rosy.rsr(verdict.index for verdict in own)
+        rows.append([kind, len(own), len(own) - len(trusted), guarded, f"{share:.0%}"])
     say()
-    rows = [
-        [name, *(evaluate(e, splits.test, shots=k, seed=seed) for k in (1, 5))]
-        for name, e in encoders.items()
-    ]
-    say_table([["encoder", "1-shot", "5-shot"], *reversed(rows)])
+    say_table(rows)
     say()
-    say(f"The recovered images are in {Run(folder / method.name).recovered}")
+
+
+def _say_scores(
+    encoders: Mapping[str, nn.Module], test: ImageSet, attacked: int, seed: int
+) -> None:
+    rows: list[list[object]] = [["encoder", "1-shot", "5-shot", "5-shot, attacked at 8/255"]]
+    for name, encoder in reversed(list(encoders.items())):
+        clean = (evaluate(encoder, test, shots=shots, seed=seed) for shots in (1, 5))
+        found = evaluate_robustness(encoder, test, episodes=max(1, attacked), queries=3, seed=seed)
+        rows.append([name, *clean, found.worst])
+    say()
+    say_table(rows)
+    say()

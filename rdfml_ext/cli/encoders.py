@@ -1,5 +1,6 @@
 """Opening what a command's first argument names: a run, a published model or a saved classifier."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -8,11 +9,12 @@ import torch
 from typer import Argument, Option
 
 from rdfml_ext._support.errors import InputError
-from rdfml_ext.data.readers import read_class_folders
-from rdfml_ext.learners import FewShotClassifier, load_classifier
+from rdfml_ext.data.embedding_cache import user_cache
+from rdfml_ext.data.folders import labelled_files
+from rdfml_ext.learners import FewShotClassifier
 from rdfml_ext.methods import published_encoder
 from rdfml_ext.nn import Encoder
-from rdfml_ext.training import load_encoder
+from rdfml_ext.training import load_classifier, load_encoder
 
 Source = Annotated[
     str,
@@ -37,6 +39,10 @@ LearnFrom = Annotated[
 
 
 def is_model_name(source: str) -> bool:
+    if re.fullmatch(r"[\w.-]+", source) and not Path(source).exists():
+        raise InputError(
+            f"{source} is not a run or a file; a model's name starts with its library, as in timm:{source}"
+        )
     return ":" in source and not Path(source).expanduser().exists()
 
 
@@ -53,24 +59,27 @@ def fitted_classifier(
     device: torch.device,
     trusted: bool,
     learn_from: Path | None = None,
-    usual: str | None = None,
+    examples: Path | None = None,
 ) -> FewShotClassifier:
-    """A saved one, or one that is fitted to `support` now, under `head` or else the `usual` one."""
+    """Open a saved classifier, or fit one to `support`. It uses the cache of embeddings."""
     if Path(source).is_file():
         if support is not None or head is not None or learn_from is not None:
             raise InputError(
                 f"{source} is a fitted classifier, so it takes no --support, --head or --learn-from"
             )
-        return load_classifier(source, trusted=trusted).to(device)
+        classifier = load_classifier(source, trusted=trusted, examples=examples).to(device)
+        classifier.cache = user_cache()
+        return classifier
     if support is None:
         raise InputError("give a folder of examples with --support")
     if support.is_file():
         warnings.warn(f"{support} holds its own encoder, so {source} is not used", stacklevel=2)
-        return fitted_classifier(str(support), None, head, device, trusted, learn_from)
-    examples = read_class_folders(support)
-    head = head or (usual if learn_from is None else "auto")
-    if head is not None and is_model_name(source):
-        classifier = FewShotClassifier.from_name(source, head).to(device)
+        return fitted_classifier(str(support), None, head, device, trusted, learn_from, examples)
+    files, labels = zip(*labelled_files(support), strict=True)
+    head = head or (None if learn_from is None else "auto")
+    if is_model_name(source):
+        classifier = FewShotClassifier.from_name(source, head or "auto").to(device)
     else:
         classifier = FewShotClassifier(open_encoder(source, device, trusted), head)
-    return classifier.fit(examples, unlabelled=learn_from)
+    classifier.cache = user_cache()
+    return classifier.fit(files, labels, unlabelled=learn_from)

@@ -1,30 +1,21 @@
 """`rdfml evaluate`"""
 
 import json
-import warnings
 from typing import Annotated, Any
 
 from typer import Option
 
 from rdfml_ext import evaluation
 from rdfml_ext._support.devices import resolve_device
-from rdfml_ext._support.errors import InputError
 from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.encoders import Source, is_model_name, open_encoder
 from rdfml_ext.cli.output import say, say_table
-from rdfml_ext.data import ImageSet, load_dataset
+from rdfml_ext.data import load_dataset
+from rdfml_ext.data.seen import seen_classes
 from rdfml_ext.evaluation import Accuracy
+from rdfml_ext.evaluation.robust import DEFAULT_ATTACK
 from rdfml_ext.training import Run, load_encoder
-
-
-def _warn_if_seen(run: Run, test: ImageSet) -> None:
-    for part, seen in run.classes_seen(test.classes).items():
-        warnings.warn(
-            f"{len(seen)} of these classes, such as {min(seen)!r}, are named like the run's "
-            f"{part} classes; if they are the same, the score is inflated",
-            stacklevel=2,
-        )
 
 
 def _as_json(value: Any) -> Any:
@@ -45,9 +36,17 @@ def evaluate(
     ways: Annotated[int, Option(help="Classes an episode.")] = 5,
     queries: Annotated[int, Option(help="Queries a class.")] = 15,
     episodes: Annotated[int, Option(help="Episodes for clean accuracy.")] = 600,
-    head: o.Head = None,
+    head: Annotated[
+        str | None,
+        Option(
+            help="auto, nearest-mean, ridge or logistic. By default the one that it was trained for."
+        ),
+    ] = None,
     attack: Annotated[
-        list[str] | None, Option(help="pgd, cw or autoattack. May be repeated.")
+        list[str] | None,
+        Option(
+            help="auto-margin, pgd, cw or autoattack. May be repeated. With --eps it is the first by default."
+        ),
     ] = None,
     eps: Annotated[
         list[str] | None,
@@ -58,6 +57,9 @@ def evaluate(
         int, Option(help="At most this many of the episodes are attacked.")
     ] = 100,
     part: Annotated[str, Option(help="Which classes: test, val or train.")] = "test",
+    allow_seen: Annotated[
+        bool, Option("--allow-seen", help="Score classes that the run learned from or chose on.")
+    ] = False,
     transductive: Annotated[
         bool, Option("--transductive", help="Let BatchNorm see the whole query batch.")
     ] = False,
@@ -66,19 +68,17 @@ def evaluate(
     as_json: o.Json = False,
     trusted: o.Trusted = False,
 ) -> None:
-    """Score a run or a model on unseen classes: LAST, and PEAK (the best on validation)."""
     radii = [o.number(text) for text in eps or ["8/255"]]
     for radius in radii:
         check_eps(radius, norm)
-    if eps and not attack:
-        raise InputError("--eps needs --attack")
-    stored, target = Run(run), resolve_device(device)
+    attack = attack or ([DEFAULT_ATTACK] if eps else None)
+    stored, target = Run.opened(run), resolve_device(device)
     encoders = {"last": open_encoder(run, target, trusted)}
     images = load_dataset(data, split)[part]
-    if not is_model_name(run):
-        _warn_if_seen(stored, images)
-        if stored.weights("best").exists():
-            encoders["peak"] = load_encoder(run, "best", trusted=trusted).to(target)
+    if not is_model_name(run) and stored.weights("best").exists():
+        encoders["peak"] = load_encoder(run, "best", trusted=trusted).to(target)
+    known = allow_seen or images.part in ("train", "val")
+    seen = len(seen_classes(images, encoders["last"].seen)) if known else 0
     results = []
     for count in shots or [1, 5]:
         task: dict[str, Any] = {
@@ -87,12 +87,14 @@ def evaluate(
             "queries": queries,
             "head": head,
             "seed": seed,
+            "allow_seen": allow_seen,
         }
         result: dict[str, Any] = {
             "shots": count,
             "ways": ways,
             "episodes": episodes,
             "transductive": transductive,
+            "seen_classes": seen,
         }
         for name, encoder in encoders.items():
             result[name] = evaluation.evaluate(
@@ -139,6 +141,8 @@ def _say_results(results: list[dict[str, Any]], attacks: list[str]) -> None:
     ways, episodes = first["ways"], first["episodes"]
     mode = "transductive" if first["transductive"] else "inductive"
     say(f"{ways}-way accuracy in percent, with 95% intervals: {mode}, {episodes} episodes")
+    if first["seen_classes"]:
+        say(f"The run has seen {first['seen_classes']} of these classes, so the figures run high")
     rows: list[list[object]] = [["shots", "LAST", "PEAK", "PEAK - LAST"]]
     for result in results:
         peak = result.get("peak")
@@ -156,7 +160,7 @@ def _say_results(results: list[dict[str, Any]], attacks: list[str]) -> None:
         say(
             "LAST under {norm} attack: inductive, {episodes} episodes".format(**first["attacks"][0])
         )
-        columns = ["clean", *attacks, "worst"]
+        columns = ["clean", *attacks, *["worst"] * (len(attacks) > 1)]
         rows = [
             [r["shots"], f"{255 * a['eps']:.4g}/255", *map(a.get, columns)]
             for r in results

@@ -1,6 +1,5 @@
 """`rdfml export`"""
 
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import torch
 from typer import Option
 
 from rdfml_ext._support import ranks
+from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.file_kinds import check_replaceable
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.encoders import SourceOrClassifier, Support, fitted_classifier, open_encoder
@@ -37,7 +37,6 @@ def export(
     ] = None,
     trusted: o.Trusted = False,
 ) -> None:
-    """Write an encoder, or with --support a classifier, as a file for other runtimes."""
     check_replaceable(out, format_of(out).kind, inputs=[run, support])
     cpu = torch.device("cpu")
     model: Encoder | FewShotClassifier
@@ -46,7 +45,7 @@ def export(
         output = f"{len(model.classes)} {'probabilities' if photos else 'logits'}"
     else:
         if head is not None:
-            warnings.warn("--head is not used without --support", stacklevel=2)
+            raise InputError("--head needs --support")
         model, output = open_encoder(run, cpu, trusted), "embeddings"
     error, milliseconds = ranks.on_first_rank(
         lambda: export_model(model, out, photos=photos, reject=reject, int8=int8, examples=examples)

@@ -11,7 +11,6 @@ from rdfml_ext.ops._backend import backend, extension, instruction_set, why_abse
 
 
 def info() -> None:
-    """Show versions, the backend on each device, and why kernels are absent."""
     rows = [
         ("rdfml_ext", version("rdfml_ext")),
         ("torch", torch.__version__),

@@ -32,7 +32,13 @@ Settings = Annotated[
 ]
 Head = Annotated[
     str | None,
-    Option(help="auto, nearest-mean, ridge or logistic. By default the run's own."),
+    Option(
+        help="auto, nearest-mean, ridge or logistic. Most encoders do best under auto, the default."
+    ),
+]
+Examples = Annotated[
+    Path | None,
+    Option(help="The folder of a saved classifier's examples, if it is not near the file."),
 ]
 Trusted = Annotated[
     bool,
@@ -63,3 +69,8 @@ def assignments(pairs: Sequence[str] | None) -> dict[str, Any]:
         if "=" not in pair:
             raise InputError(f"expected KEY=VALUE, not {pair!r}")
     return {key: _value(text) for key, _, text in (pair.partition("=") for pair in pairs or ())}
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    """Keep the flags that were typed."""
+    return {name: value for name, value in flags.items() if value is not None}

@@ -2,25 +2,28 @@
 
 import csv
 import sys
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rdfml_ext._support import ranks
+from tqdm import tqdm
 
-_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+from rdfml_ext._support import ranks
+from rdfml_ext._support.text import printable, table_lines
+
+
+def _print(line: str) -> None:
+    with tqdm.external_write_mode():  # Any progress bar makes way.
+        print(line, flush=True)
 
 
 def say(*parts: object) -> None:
     if ranks.rank() == 0:
-        print(*map(printable, parts), flush=True)
+        _print(" ".join(map(printable, parts)))
 
 
 def say_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in table_lines(rows):
+        say(line)
 
 
 def say_records(records: Sequence[Mapping[str, Any]]) -> None:
@@ -30,7 +33,7 @@ def say_records(records: Sequence[Mapping[str, Any]]) -> None:
 
 def say_tabbed(cells: Sequence[object]) -> None:
     if ranks.rank() == 0:
-        print(*map(printable, cells), sep="\t", flush=True)
+        _print("\t".join(map(printable, cells)))
 
 
 def say_csv(cells: Sequence[object]) -> None:
@@ -43,19 +46,3 @@ def say_csv(cells: Sequence[object]) -> None:
 
     if ranks.rank() == 0:
         csv.writer(sys.stdout, lineterminator="\n").writerow(map(text, cells))
-
-
-def complain(kind: str, message: object) -> None:
-    """One line on standard error."""
-    print(f"{kind}:", printable(" ".join(str(message).splitlines())), file=sys.stderr)
-
-
-def _could_steer(character: str) -> bool:
-    """Control codes, line breaks, stray bytes, and the marks that reorder a whole line."""
-    reorders = unicodedata.bidirectional(character) in _REORDERING
-    return reorders or unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
-
-
-def printable(value: object) -> str:
-    """With nothing that could steer a terminal. The spaces and joiners of any script stay."""
-    return "".join(ascii(c)[1:-1] if _could_steer(c) else c for c in str(value))

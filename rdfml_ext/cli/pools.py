@@ -5,7 +5,6 @@ import functools
 import importlib
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +15,7 @@ from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext.cli.options import assignments, number
 from rdfml_ext.pool import ModelPool, Teacher
 
+_PREPROCESSING = "input_size", "mean", "std"
 _models = functools.partial(Option, rich_help_panel="Models")
 _files = functools.partial(Option, rich_help_panel="Checkpoints, in place of pool.json")
 
@@ -50,20 +50,27 @@ class PoolFlags:
     std: Annotated[
         str | None, _files(metavar="R,G,B", help="The deviation that they divide by.")
     ] = None
+    weights: Annotated[
+        str | None,
+        _files(metavar="KEY", help="Which weights to take, where a file has several sets."),
+    ] = None
+    ignore: Annotated[
+        list[str] | None, _files(metavar="NAME", help="A tensor that plays no part in the model.")
+    ] = None
 
     def open(self) -> ModelPool | None:
-        """None if no model is named."""
-        if not self.pool:
-            for field in dataclasses.fields(self):
-                if field.name != "model" and getattr(self, field.name):
-                    flag = field.name.replace("_", "-")
-                    warnings.warn(
-                        f"--{flag} is for the files of a --pool, and is not used", stacklevel=2
-                    )
-        teachers = list(map(Teacher.from_name, self.model or ()))
+        """Load the models, or give None if none is named."""
+        settings = self._settings()
+        for field in dataclasses.fields(self) if not self.pool else ():
+            if field.name not in ("model", *_PREPROCESSING * bool(self.model)) and getattr(
+                self, field.name
+            ):
+                raise InputError(f"--{field.name.replace('_', '-')} is for the files of a --pool")
+        own = {} if self.pool else {key: settings[key] for key in _PREPROCESSING if key in settings}
+        teachers = [Teacher.from_name(name, **own) for name in self.model or ()]
         if self.pool:
             teachers[:0] = ModelPool.from_folder(
-                *self.pool, skip_unreadable=self.skip_unreadable, **self._settings()
+                *self.pool, skip_unreadable=self.skip_unreadable, **settings
             )
         return ModelPool(teachers) if teachers else None
 
@@ -72,6 +79,8 @@ class PoolFlags:
             "arch": _imported(self.model_class) if self.model_class else self.arch,
             "arch_args": assignments(self.arch_arg) or None,
             "input_size": self.input_size,
+            "weights": self.weights,
+            "ignore": self.ignore or None,
             "mean": self.mean and list(map(number, self.mean.split(","))),
             "std": self.std and list(map(number, self.std.split(","))),
         }

@@ -11,16 +11,14 @@ from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import resolve_device
 from rdfml_ext._support.errors import InputError, check_count, check_range
 from rdfml_ext._support.file_kinds import CLASSIFIER, check_replaceable
-from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.text import complain
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.encoders import LearnFrom, SourceOrClassifier, Support, fitted_classifier
-from rdfml_ext.cli.output import complain, say, say_csv, say_tabbed
-from rdfml_ext.data.decoding import unreadable
-from rdfml_ext.data.readers import image_files
-from rdfml_ext.data.sorting import file_under, folder_name
+from rdfml_ext.cli.output import say, say_csv, say_tabbed
+from rdfml_ext.data.readers import files_at
+from rdfml_ext.data.sorting import SortedFolder, folder_name, sorting_into
 from rdfml_ext.learners import FewShotClassifier
 
-_FILES_AT_ONCE = 256
 _NONE_OF_THESE = "(none of these)"
 
 Answer = dict[str, Any]
@@ -36,9 +34,7 @@ def predict(
     probabilities: Annotated[
         bool, Option("--probabilities", help="Give each answer's probability.")
     ] = False,
-    top: Annotated[
-        int | None, Option("--top", "--top-k", help="Give this many classes, with probabilities.")
-    ] = None,
+    top: Annotated[int | None, Option(help="Give this many classes, with probabilities.")] = None,
     reject: Annotated[
         float | None,
         Option(
@@ -56,7 +52,6 @@ def predict(
     link: Annotated[bool, Option("--link", help="With --sort-into, link and do not copy.")] = False,
     trusted: o.Trusted = False,
 ) -> None:
-    """Classify images, given a few examples of each class."""
     if as_json and as_csv:
         raise InputError("choose one of --json and --csv")
     if not images and save is None:
@@ -69,12 +64,14 @@ def predict(
         check_replaceable(save, CLASSIFIER, inputs=[run, support, *(images or ())])
     if sort_into is not None:
         _check_apart(sort_into, [support, learn_from, *(images or ())])
-    files = [file for path in images or () for file in _files_at(path)]
+    files = [file for path in images or () for file in files_at(path)]
     classifier = fitted_classifier(run, support, head, resolve_device(device), trusted, learn_from)
+    if sort_into is not None:
+        _check_not_the_examples(sort_into, classifier)
     if save is not None:
         ranks.on_first_rank(lambda: classifier.save(save))
     count = min(top or int(probabilities), len(classifier.classes))
-    broken: list[Path] = []
+    broken: list[InputError] = []
     answers = _answers(classifier, files, count, reject, broken)
     if sort_into is not None and ranks.rank() == 0:
         answers = _sorted_into(sort_into, answers, link)
@@ -90,11 +87,26 @@ def _check_apart(folder: Path, inputs: Sequence[Path | None]) -> None:
             raise InputError(f"--sort-into {folder} lies within the input {source}; choose another")
 
 
-def _sorted_into(folder: Path, answers: Iterator[Answer], link: bool) -> Iterator[Answer]:
-    for answer in answers:
-        name = _NONE_OF_THESE if answer["label"] is None else folder_name(answer["label"])
-        file_under(Path(answer["image"]), folder / name, link)
-        yield answer
+def _check_not_the_examples(folder: Path, classifier: FewShotClassifier) -> None:
+    examples, standing = classifier._fit().examples(), SortedFolder(folder)
+    pairs = zip(classifier.example_files(), examples.labels, strict=True)
+    homes = {file.parents[1] for file, label in pairs if file and file.parent.name == str(label)}
+    within = any(
+        folder.resolve().is_relative_to(home.resolve()) and not (home / ".sorted").exists()
+        for home in homes
+    )
+    if within or any(standing.has_original(*origin) for origin in filter(None, examples.origins)):
+        raise InputError(
+            f"--sort-into {folder} would put guesses among the classifier's examples; choose another"
+        )
+
+
+def _sorted_into(root: Path, answers: Iterator[Answer], link: bool) -> Iterator[Answer]:
+    with sorting_into(root) as folder:
+        for answer in answers:
+            name = _NONE_OF_THESE if answer["label"] is None else folder_name(answer["label"])
+            folder.put(Path(answer["image"]), name, link)
+            yield answer
 
 
 def _say_answers(answers: Iterator[Answer], count: int, as_json: bool, as_csv: bool) -> None:
@@ -117,46 +129,19 @@ def _say_answers(answers: Iterator[Answer], count: int, as_json: bool, as_csv: b
             say_tabbed([answer["image"], label, *likeliest[1:]])
 
 
-def _files_at(path: Path) -> list[Path]:
-    if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
-    if not (files := image_files(path) if path.is_dir() else [path]):
-        raise InputError(f"{path} holds no images")
-    return files
-
-
-def _assessed(
-    classifier: FewShotClassifier, files: Sequence[Path], reject: float | None, broken: list[Path]
-) -> tuple[Sequence[Path], Any, Any]:
-    """The files that can be read, and their assessment. The others are named, and join `broken`."""
-    try:
-        return files, *classifier.assess(files, reject=reject)
-    except InputError:
-        if not (faults := dict(unreadable(files))):
-            raise
-    for error in faults.values():
-        complain("error", error)
-    broken += faults
-    return _assessed(classifier, [file for file in files if file not in faults], reject, broken)
-
-
 def _answers(
     classifier: FewShotClassifier,
-    files: Sequence[Path],
+    files: list[Path],
     count: int,
     reject: float | None,
-    broken: list[Path],
+    broken: list[InputError],
 ) -> Iterator[Answer]:
-    with progress_bar(files, "classifying") as bar:
-        for start in range(0, len(files), _FILES_AT_ONCE):
-            wanted = files[start : start + _FILES_AT_ONCE]
-            part, probabilities, unknown = _assessed(classifier, wanted, reject, broken)
-            bar.clear()
-            for file, row, rejected in zip(part, probabilities, unknown, strict=True):
-                ranked = zip(*(t.tolist() for t in row.topk(max(count, 1))), strict=True)
-                top = [
-                    {"label": classifier.classes[i], "probability": round(p, 4)} for p, i in ranked
-                ]
-                answer = {"image": str(file), "label": None if rejected else top[0]["label"]}
-                yield answer | ({"top": top} if count else {})
-            bar.update(len(wanted))
+    def on_broken(error: InputError) -> None:
+        complain("error", error)
+        broken.append(error)
+
+    for file, row, rejected in classifier.assess_files(files, reject, on_broken):
+        ranked = zip(*(t.tolist() for t in row.topk(max(count, 1))), strict=True)
+        top = [{"label": classifier.classes[i], "probability": round(p, 4)} for p, i in ranked]
+        answer = {"image": str(file), "label": None if rejected else top[0]["label"]}
+        yield answer | ({"top": top} if count else {})

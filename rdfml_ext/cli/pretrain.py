@@ -32,7 +32,6 @@ def pretrain(
     device: o.Device = None,
     resume: o.Resume = False,
 ) -> None:
-    """Train a pool of small classifiers, each on a few of the training classes."""
     length = {} if steps is None else {"steps": steps, "epochs": None}
     changes = {"models": models, "ways": ways, "trigger": trigger, **length}
     config = override(PretrainConfig.preset(preset), changes | o.assignments(settings))

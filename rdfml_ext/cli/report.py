@@ -22,7 +22,6 @@ def report(
     device: o.Device = None,
     trusted: o.Trusted = False,
 ) -> None:
-    """Write one self-contained HTML page about a run. With --data it also scores and attacks it."""
     from rdfml_ext.report import run_page, write_page
 
     path = out or run

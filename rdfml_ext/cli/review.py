@@ -9,6 +9,7 @@ from typer import Option
 from rdfml_ext._support.devices import resolve_device
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.file_kinds import PAGE, check_replaceable
+from rdfml_ext._support.files import without_folders
 from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.encoders import (
@@ -19,7 +20,7 @@ from rdfml_ext.cli.encoders import (
     is_model_name,
 )
 from rdfml_ext.cli.output import say, say_table
-from rdfml_ext.evaluation.own_images import attack_review
+from rdfml_ext.evaluation.attacked_review import attack_review
 from rdfml_ext.learners import Review
 from rdfml_ext.nn.encoder import FROZEN
 
@@ -33,7 +34,8 @@ def review(
         Path | None,
         Option(help="Other photos in class folders. By default the examples are held out in turn."),
     ] = None,
-    head: Annotated[str | None, Option(help="By default auto.")] = None,
+    head: o.Head = None,
+    examples: o.Examples = None,
     learn_from: LearnFrom = None,
     attack: Annotated[bool, Option("--attack", help="Also measure accuracy under attack.")] = False,
     eps: Annotated[str | None, Option(help="The attack's radius; by default 4/255.")] = None,
@@ -41,14 +43,13 @@ def review(
     device: o.Device = None,
     trusted: o.Trusted = False,
 ) -> None:
-    """Say how good a classifier is, which labels look wrong, and which examples are copies."""
     if eps is not None and not attack:
         raise InputError("--eps needs --attack")
     check_eps(radius := o.number(eps or "4/255"))
     if out is not None:
         check_replaceable(out, PAGE)
     target = resolve_device(device)
-    classifier = fitted_classifier(run, support, head, target, trusted, learn_from, usual="auto")
+    classifier = fitted_classifier(run, support, head, target, trusted, learn_from, examples)
     found = classifier.review(data)
     _say_review(found)
     attacked = attack_review(classifier, found, radius, data is None) if attack else None
@@ -64,7 +65,7 @@ def review(
 
         hardening = None
         if classifier.encoder.spec.arch == FROZEN:  # type: ignore[union-attr]
-            name = shlex.quote(run) if is_model_name(run) else "NAME"
+            name = shlex.quote(without_folders(run)) if is_model_name(run) else "NAME"
             hardening = (
                 f"rdfml train distill --model {name} --student {name} --images PHOTOS "
                 f"--max-macs 120e6 --robust --set eps={255 * radius:g}/255 --out runs/robust"

@@ -10,22 +10,26 @@ from rdfml_ext._support.devices import resolve_device
 from rdfml_ext._support.file_kinds import CLASSIFIER, check_replaceable
 from rdfml_ext.cli import options as o
 from rdfml_ext.cli.output import say
-from rdfml_ext.learners import load_classifier
-from rdfml_ext.learners.classifier.shrinking import USUAL_STUDENT
+from rdfml_ext.data.embedding_cache import user_cache
+from rdfml_ext.learners.classifier.shrinking import DEFAULT_STUDENT
+from rdfml_ext.training import load_classifier
 
 
 def shrink(
     classifier: Annotated[Path, Argument(help="A saved classifier.")],
     images: Annotated[Path, Option(help="A folder of unlabelled photos of its classes.")],
     out: Annotated[Path, Option(help="The file for the small classifier.")],
-    student: Annotated[str, Option(help="The published model to start from.")] = USUAL_STUDENT,
+    student: Annotated[str, Option(help="The published model to start from.")] = DEFAULT_STUDENT,
     max_macs: Annotated[float, Option(help="The most multiply-adds for one image.")] = 100e6,
+    examples: o.Examples = None,
     device: o.Device = None,
     trusted: o.Trusted = False,
 ) -> None:
-    """Teach a small classifier the answers of a large one."""
     check_replaceable(out, CLASSIFIER, inputs=[classifier])
-    large = load_classifier(classifier, trusted=trusted).to(resolve_device(device))
+    large = load_classifier(classifier, trusted=trusted, examples=examples).to(
+        resolve_device(device)
+    )
+    large.cache = user_cache()
     small = large.shrink(images, student, max_macs)
     ranks.on_first_rank(lambda: small.save(out))
     sizes = (f"{file.expanduser().stat().st_size / 1e6:.1f} MB" for file in (out, classifier))

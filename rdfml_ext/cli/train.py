@@ -1,141 +1,121 @@
-"""`rdfml train` and `rdfml settings`"""
+"""`rdfml train`"""
 
 import functools
-import json
 import sys
-import textwrap
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from rdfml_ext._support.errors import InputError
-from rdfml_ext._support.settings import explain
+from rdfml_ext._support.settings import flatten, from_json, to_json
 from rdfml_ext.cli import options as o
+from rdfml_ext.cli import recipes as r
 from rdfml_ext.cli.output import say, say_records
 from rdfml_ext.cli.pools import PoolFlags, with_pool_flags
 from rdfml_ext.data import load_dataset
-from rdfml_ext.training import METHODS, Config
-from rdfml_ext.training.building import make_config, make_method, options_of
+from rdfml_ext.training import METHODS, Method, Run
+from rdfml_ext.training.recipe import Recipe
 
-_choice = functools.partial(
-    Option, rich_help_panel="Method (one that has no use for a flag says so)"
-)
 _run = functools.partial(Option, rich_help_panel="Run")
-
-MethodName = Annotated[str, Argument(help=", ".join(METHODS))]
-Preset = Annotated[
-    str, _choice(help="fast; paper, which needs a GPU; or, for resistance, resnet12.")
-]
-Learner = Annotated[str | None, _choice(help="How the encoder adapts: protonet, anil or maml.")]
-Robust = Annotated[bool, _choice("--robust", help="Resist adversarial images.")]
-Student = Annotated[
-    str | None,
-    _choice(metavar="NAME", help="A published model that the student starts from, as for --model."),
-]
-Settings = Annotated[
-    list[str] | None,
-    _choice(
-        "--set", metavar="KEY=VALUE", help="Change one of `rdfml settings METHOD`. May be repeated."
-    ),
-]
-
-
-def _given(**flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in flags.items() if value is not None}
-
-
-def _config(
-    method: str, preset: str, learner: Learner, robust: bool, student: Student, settings: Settings
-) -> Config:
-    options = _given(learner=learner, robust=robust or None, published=bool(student) or None)
-    return make_config(METHODS[method], preset, options, o.assignments(settings))
 
 
 @with_pool_flags
 def train(
     models: PoolFlags,
-    method: MethodName,
+    method: r.MethodName,
     out: Annotated[Path, _run(help="The folder for the run.")],
     data: o.OptionalData = None,
     split: o.Split = None,
     images: Annotated[
         list[str] | None,
         Option(
-            help="Unlabelled images to teach a student on: a folder, an .npz, or a source's name, "
+            help="Unlabelled images like those to come: a folder, an .npz, or a source's name, "
             "such as shapes. May be repeated.",
             rich_help_panel="Data",
         ),
     ] = None,
-    preset: Preset = "fast",
-    learner: Learner = None,
-    robust: Robust = False,
-    student: Student = None,
+    preset: r.Preset = None,
+    learner: r.Learner = None,
+    robust: r.Robust = False,
+    student: r.Student = None,
     max_macs: Annotated[
-        float | None, _choice(help="The most multiply-adds that one image may cost, such as 120e6.")
+        float | None,
+        r.choice(help="The most multiply-adds that one image may cost, such as 120e6."),
     ] = None,
     select: Annotated[
-        str,
-        _choice(help="Who picks the teachers: uniform, or rosy for a pool that may hold poison."),
-    ] = "uniform",
-    screening: Annotated[bool, _choice(help="Start ROSY from an audit of the pool.")] = True,
-    settings: Settings = None,
-    seed: o.Seed = 0,
+        str | None,
+        r.choice(
+            help="Who picks the teachers: audit, the default; rosy, which also learns from rewards; "
+            "or uniform, which trusts every model and guards none."
+        ),
+    ] = None,
+    screening: Annotated[bool, r.choice(help="Start ROSY from an audit of the pool.")] = True,
+    settings: r.Settings = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same result.")] = None,
     device: o.Device = None,
     resume: Annotated[
-        bool, _run("--resume", help="Go on from where the same command stopped.")
+        bool, _run("--resume", help="Go on from where the run stopped, under its stored settings.")
     ] = False,
     overwrite: Annotated[bool, _run("--overwrite", help="Replace a run in --out.")] = False,
     save_every: Annotated[float, _run(help="Seconds between checkpoints.")] = 30.0,
     trusted: o.Trusted = False,
 ) -> None:
-    """Make a few-shot encoder. From --data, a method with a pool reads only validation classes."""
-    config = _config(method, preset, learner, robust, student, settings)
+    kind, run, changes = METHODS[method], Run.opened(out), o.assignments(settings)
+    options = r.preset_options(kind, preset, learner, robust, student)
+    stored = run.description() if resume and run.manifest.exists() else None
+    if stored is not None and stored["method"] == kind.name:
+        _check_typed(kind, run, stored, options, changes)
+        config, seed = None, stored.get("seed") if seed is None else seed
+    else:
+        config = kind.preset(**options).replace(changes)
     if split is not None and data is None:
         raise InputError("--split needs --data")
-    splits = None if data is None else load_dataset(data, split)
-    arguments = _given(
+    arguments = o.given(
         images=images or None,
-        student=student if "published" in options_of(METHODS[method]) else None,
+        student=student,
         max_macs=max_macs,
-        select=None if select == "uniform" else select,
+        select=None if select == "uniform" and "select" not in kind.takes else select,
         screening=None if screening else False,
         trusted=trusted or None,
     )
-    arguments |= METHODS[method].inputs(models.open(), splits)
-    trainer = make_method(
-        METHODS[method], arguments | {"config": config, "seed": seed, "device": device}
-    )
+    r.check_taken(kind, arguments, kind.takes)
+    arguments |= kind.inputs(models.open(), None if data is None else load_dataset(data, split))
+    r.check_taken(kind, arguments, kind.takes)
+    if missing := [name for name in kind.needs if name not in arguments]:
+        raise InputError(f"{kind.name} needs {r.flag_of(missing[0])}")
+    recipe = kind(**arguments, config=config, seed=seed or 0, device=device)
+    recipe.preset_options = {"name": "fast", **kind.variants, **options}
     try:
-        trainer.fit(out, resume=resume, overwrite=overwrite, save_every=save_every)
+        recipe.fit(out, resume=resume, overwrite=overwrite, save_every=save_every)
     except KeyboardInterrupt:
-        where = f" at step {trainer.steps_done}" if trainer.steps_done else ""
+        where = f" at step {steps}" if (steps := getattr(recipe, "steps_done", 0)) else ""
         print(f"Stopped{where}. Go on with the same command and --resume.", file=sys.stderr)
         raise
-    if table := trainer.summary().get("table"):
-        say_records(table)
-    done = f"{trainer.steps_done} step{'s' * (trainer.steps_done != 1)}"
-    facts = [done] if trainer.describe()["trained"] else []
-    facts += [
-        f"{name.replace('_', ' ')} {value:.1f}%" for name, value in trainer.validate().items()
-    ]
-    say(f"Wrote {out}: {', '.join(facts)}".removesuffix(": "))
+    _say_outcome(recipe, out)
 
 
-def settings(
-    method: MethodName,
-    preset: Preset = "fast",
-    learner: Learner = None,
-    robust: Robust = False,
-    student: Student = None,
-    settings: Settings = None,
+def _check_typed(
+    kind: type[Recipe[Any]],
+    run: Run,
+    stored: dict[str, Any],
+    options: dict[str, Any],
+    changes: dict[str, Any],
 ) -> None:
-    """List a method's settings, with their values and meanings."""
-    rows = list(explain(_config(method, preset, learner, robust, student, settings)))
-    for index, (key, value, meaning) in enumerate(rows):
-        say(
-            f"{key}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"
-        )
-        if all(meaning != following for *_, following in rows[index + 1 : index + 2]):
-            for line in textwrap.wrap(meaning, 92):
-                say(f"    {line}")
+    """Raise if a flag that was typed contradicts the stored run. The others follow the run."""
+    config = from_json(kind.preset(), stored["config"]).replace(changes)
+    typed = {
+        key: value
+        for key, value in flatten(to_json(config))
+        if key.removesuffix(".kind") in changes
+    }
+    kind.check_choices(run, stored, options, typed, "leave those flags out")
+
+
+def _say_outcome(recipe: Recipe[Any], out: Path) -> None:
+    if table := recipe.summary().get("table"):
+        say_records(table)
+    facts = [f"{name.replace('_', ' ')} {value:.1f}%" for name, value in recipe.validate().items()]
+    if isinstance(recipe, Method):
+        facts.insert(0, f"{recipe.steps_done} step{'s' * (recipe.steps_done != 1)}")
+    say(f"Wrote {out}: {', '.join(facts)}".removesuffix(": "))

@@ -3,14 +3,12 @@
 They are rows of one SQLite database, which keeps them whole under a kill and between processes.
 """
 
-import hashlib
 import os
 import sqlite3
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -19,22 +17,11 @@ from torch import Tensor
 from rdfml_ext._support.errors import InputError, first_line
 
 FORMAT = 1  # It is part of the file's name, so other versions' caches are left alone.
-_USUAL_MEGABYTES = 1024
+_DEFAULT_MEGABYTES = 1024
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS embeddings (key BLOB PRIMARY KEY, used REAL, vector BLOB);
     CREATE INDEX IF NOT EXISTS by_use ON embeddings (used);
 """
-
-
-def digest(file: Path) -> bytes:
-    """Of its content. Empty for a file that cannot be read, which the decoder will then name."""
-    try:
-        if file.is_file():
-            with file.open("rb") as stream:
-                return hashlib.file_digest(stream, "sha256").digest()[:16]
-    except OSError:
-        pass
-    return b""
 
 
 class EmbeddingCache:
@@ -101,19 +88,11 @@ def _bytes_in_use(database: sqlite3.Connection) -> int:
     return (pages - free) * size
 
 
-current_cache: ContextVar[EmbeddingCache | None] = ContextVar("embedding cache", default=None)
-
-
-@contextmanager
-def caching_embeddings() -> Iterator[None]:
-    """A block in which classifiers use the user's cache. RDFML_CACHE_MB bounds it, or is 0."""
-    text = os.environ.get("RDFML_CACHE_MB") or str(_USUAL_MEGABYTES)
+def user_cache() -> EmbeddingCache | None:
+    """Open the command line's cache. RDFML_CACHE_MB bounds it, and 0 turns it off."""
+    text = os.environ.get("RDFML_CACHE_MB") or str(_DEFAULT_MEGABYTES)
     if not text.isdecimal():
         raise InputError(f"RDFML_CACHE_MB must be a whole number of megabytes, not {text!r}")
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rdfml"  # noqa: PTH111
     cache = EmbeddingCache(folder / f"embeddings-{FORMAT}.sqlite", int(text) * 2**20)
-    token = current_cache.set(cache if int(text) else None)
-    try:
-        yield
-    finally:
-        current_cache.reset(token)
+    return cache if int(text) else None

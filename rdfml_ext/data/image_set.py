@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
 from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.storage import checksum
 from rdfml_ext.data import sources
-from rdfml_ext.data.decoding import unreadable
+from rdfml_ext.data.decoding import check_readable
+from rdfml_ext.data.images import CENTRE, Reading
 
 
 def label_values(labels: Any) -> list[Any]:
@@ -30,6 +32,14 @@ def distinct(labels: Iterable[Any]) -> list[Any]:
     return sorted(set(labels), key=lambda label: (isinstance(label, str), label))
 
 
+def _labels_of(data: Any) -> list[Any]:
+    """Read each item's label, since a `targets` list may have gone stale."""
+    plain_folder = type(data).__getitem__.__qualname__ == "DatasetFolder.__getitem__"
+    if plain_folder and data.target_transform is None:  # torchvision's, which need not be decoded
+        return [label for _, label in data.samples]
+    return [sources.label_of(data[i]) for i in progress_bar(range(len(data)), "reading labels")]
+
+
 class ImageSet(Dataset[tuple[Tensor, Any]]):
     """Images and their labels. Item `i` is a (3, size, size) image in [0, 1] and its label.
 
@@ -41,6 +51,7 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
     Attributes:
         classes: The distinct labels, sorted.
         targets: (N,) int64, each image's position in `classes`.
+        part: "train", "val" or "test", if it is that part of a split.
 
     Example:
         >>> rx.ImageSet(torch.rand(4, 3, 8, 8), ["cat", "dog"] * 2)
@@ -57,21 +68,18 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         self.classes = distinct(values)
         position = {label: index for index, label in enumerate(self.classes)}
         self.targets = torch.tensor([position[label] for label in values])
+        self.part: str | None = None
         self._rows, self._image_size = torch.arange(len(values)), image_size
 
     @staticmethod
     def of(data: Any) -> "ImageSet":
-        """From an `ImageSet`, an (images, labels) pair, or a `Dataset` of (image, label) items."""
+        """Make one from an (images, labels) pair, or a `Dataset` of pairs or dictionaries."""
         if isinstance(data, ImageSet):
             return data
         if isinstance(data, tuple) and len(data) == 2:
             return ImageSet(*data)
-        if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
-            dataset: Any = data
-            labels = getattr(dataset, "targets", None)  # torchvision's, which spares decoding
-            if labels is None or getattr(dataset, "target_transform", None) is not None:
-                labels = [dataset[index][1] for index in range(len(dataset))]
-            return ImageSet(dataset, labels)
+        if sources.is_data_set(data):
+            return ImageSet(data, _labels_of(data))
         raise InputError(
             "expected labelled images (such as load_dataset(...).test, an indexable Dataset or an "
             f"(images, labels) pair), not {type(data).__name__}"
@@ -100,8 +108,11 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
 
     def check_readable(self) -> None:
         """Raise for the first file that cannot be decoded."""
-        for _, error in unreadable(self.files or []):
-            raise error
+        check_readable(self.files or [])
+
+    def digests(self) -> list[int]:
+        """Hash each image's content."""
+        return list(map(self._source.digest, self._rows.tolist()))
 
     def at(self, indices: Tensor) -> "ImageSet":
         """These images, under the same classes."""
@@ -111,9 +122,9 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         result._rows = self._rows[indices]
         return result
 
-    def load(self, indices: Tensor, size: int | None = None) -> Tensor:
-        """(*indices.shape, 3, size, size) floats in [0, 1]; by default at `image_size`."""
-        images = self._source.read(self._rows[indices.flatten()], size or self.image_size)
+    def load(self, indices: Tensor, size: int | None = None, reading: Reading = CENTRE) -> Tensor:
+        """Give (*indices.shape, 3, size, size) floats in [0, 1]; by default at `image_size`."""
+        images = self._source.read(self._rows[indices.flatten()], size or self.image_size, reading)
         return images.unflatten(0, indices.shape)
 
     @functools.cached_property
@@ -172,7 +183,7 @@ def check_disjoint(parts: dict[str, Iterable[Any]]) -> None:
             if seen.setdefault(label, part) != part:
                 raise InputError(
                     f"class {label!r} is in both {seen[label]} and {part}, "
-                    "which would inflate the score"
+                    "which would inflate the score; the parts of few-shot data share no class"
                 )
 
 

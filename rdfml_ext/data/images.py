@@ -1,17 +1,19 @@
 """Image files in and out."""
 
+import functools
+import hashlib
 import importlib.util
 import io
 import math
-import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
+from PIL import ExifTags, Image, ImageCms, ImageOps, JpegImagePlugin
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, first_line
@@ -31,7 +33,8 @@ MAX_PIXELS = 80_000_000
 MAX_JPEG_PIXELS = 256_000_000  # Such a file is decoded at a fraction of its size.
 # A decoder's own shrinking is coarser than ours, so it stops at this many times the wanted side.
 _DRAFT_MARGIN = 2
-_ENOUGH_LEVELS = 32
+_WHITE_IN_16_BITS = 65535
+MAX_FILE_BYTES = 1 << 30
 # A damaged file can make a decoder raise any of these.
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError)
 _UPRIGHT = {
@@ -53,44 +56,76 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def _from_integers(values: np.ndarray) -> np.ndarray:
-    """Grey levels of 16 or 32 bits as 8, on the first scale that keeps the picture."""
-    low, high = int(values.min()), int(values.max())
-    enough = min(_ENOUGH_LEVELS, len(np.unique(values)) // 2 + 1)
-    # The type's whole range, and then that of a sensor with as few bits as hold the values.
-    for bits in (16, max(8, high.bit_length())) if low >= 0 else ():
-        levels = (values * (255 / (2**bits - 1))).round()
-        if levels.max() <= 255 and len(np.unique(levels)) >= enough:
-            return levels
-    warnings.warn(
-        "an image's values fill a narrow range of its type, so its contrast is stretched",
-        stacklevel=2,
-    )
-    return ((values.astype(np.float64) - low) * (255 / max(1, high - low))).round()
+@functools.lru_cache(8)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Build the conversion from a colour profile. Like a viewer, ignore one that does not fit."""
+    with suppress(ImageCms.PyCMSError, OSError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if not ImageCms.getProfileDescription(source).startswith("sRGB"):
+            wanted = "RGBA" if mode == "RGBA" else "RGB"
+            return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, wanted)
+    return None
 
 
-def as_displayed(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit RGB, and on white where it is transparent."""
-    image = _upright(image)
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """Apply the image's colour profile. All 16-bit scans share one scale, and are not rounded."""
     if image.mode.startswith("I"):  # which `convert` would clip, not scale
-        image = Image.fromarray(_from_integers(np.asarray(image)).astype(np.uint8))
-    if image.mode == "F":
         values = np.asarray(image)
-        if not 0 <= values.min() <= values.max() <= 255:
-            raise InputError("its float pixels lie neither in [0, 1] nor in [0, 255]")
-        scale = 255 if values.max() <= 1 else 1
-        image = Image.fromarray((scale * values).round().astype(np.uint8))
+        if not 0 <= values.min() <= values.max() <= _WHITE_IN_16_BITS:
+            raise InputError(
+                "its grey levels do not fit 16 unsigned bits; scale them to that range"
+            )
+        return Image.fromarray((values / _WHITE_IN_16_BITS).astype(np.float32))
+    if profile := image.info.get("icc_profile"):
+        image = image.convert("RGBA") if image.mode == "P" or image.has_transparency_data else image
+        if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
+            return transform.apply(image)
+    return float_pixels_as_bytes(image)
+
+
+def float_pixels_as_bytes(image: Image.Image) -> Image.Image:
+    if image.mode != "F":
+        return image
+    values = np.asarray(image)
+    if not 0 <= values.min() <= values.max() <= 255:
+        raise InputError("its float pixels lie neither in [0, 1] nor in [0, 255]")
+    return Image.fromarray(((255 if values.max() <= 1 else 1) * values).round().astype(np.uint8))
+
+
+COLOURS: dict[str, Callable[[Image.Image], Image.Image]] = {"sRGB": _in_srgb}
+
+
+class Reading(NamedTuple):
+    """How a photo becomes a square of pixels. A classifier stores the way that it was fitted with.
+
+    Attributes:
+        whole: Stretch all of the photo over the square, and do not just take its central square.
+        quickly: Let the decoder do most of the shrinking, which moves pixels by about a grey level.
+        colours: The key in `COLOURS` of what its values are taken to mean.
+    """
+
+    whole: bool = False
+    quickly: bool = False
+    colours: str = "sRGB"
+
+
+CENTRE, WHOLE = Reading(), Reading(whole=True, quickly=True)
+
+
+def from_pillow(image: Image.Image, size: int | None, reading: Reading = CENTRE) -> Tensor:
+    """Give (3, size, size) bytes, upright and on white; or floats, for a 16-bit scan.
+
+    With no `size`, the image keeps its own shape.
+    """
+    image = COLOURS[reading.colours](_upright(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def from_pillow(image: Image.Image, size: int | None) -> Tensor:
-    """(3, size, size) uint8: the central square. With no `size`, the whole image."""
-    image = as_displayed(image)
+    image = image if image.mode == "F" else image.convert("RGB")
     if size is not None and image.size != (size, size):
-        image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        fit = Image.Image.resize if reading.whole else ImageOps.fit
+        image = fit(image, (size, size), Image.Resampling.BILINEAR)
+    pixels = torch.from_numpy(np.array(image))
+    return pixels.expand(3, -1, -1) if image.mode == "F" else pixels.permute(2, 0, 1)
 
 
 def _stream(file: ImageFile) -> IO[bytes]:
@@ -119,12 +154,29 @@ def has_known_format(path: Path) -> bool:
     return False
 
 
-def read_image(file: ImageFile, size: int | None, quickly: bool = False) -> Tensor:
-    """As `from_pillow`.
+def read_bytes(file: Path) -> bytes:
+    try:
+        with _stream(file) as stream:
+            if file.stat().st_size > MAX_FILE_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MB")
+            return stream.read()
+    except _DAMAGE as error:
+        raise _unreadable(file, error) from None
 
-    Args:
-        quickly: Let the decoder do most of the shrinking, which moves pixels by about a grey level.
-    """
+
+def content_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _unreadable(file: ImageFile, error: Exception) -> InputError:
+    name = file if isinstance(file, Path) else f"a file of {len(file)} bytes"
+    return InputError(f"{name}: cannot be read as an image: {first_line(error)}")
+
+
+def read_image(
+    file: ImageFile, size: int | None, reading: Reading = CENTRE, origin: Path | None = None
+) -> Tensor:
+    """Decode a file as `from_pillow` does. Errors name the `origin` of bytes, if they have one."""
     try:
         with _stream(file) as stream, _open(stream) as image:
             pixels = image.width * image.height
@@ -133,13 +185,12 @@ def read_image(file: ImageFile, size: int | None, quickly: bool = False) -> Tens
                 raise ValueError(
                     f"{image.width} x {image.height} pixels, over the limit of {limit:,}"
                 )
-            if quickly or pixels > MAX_PIXELS:
+            if reading.quickly or pixels > MAX_PIXELS:
                 side = min(image.size) // 2 if size is None else _DRAFT_MARGIN * size
                 image.draft(None, (side, side))
-            return from_pillow(image, size)
+            return from_pillow(image, size, reading)
     except _DAMAGE as error:
-        name = file if isinstance(file, Path) else f"a file of {len(file)} bytes"
-        raise InputError(f"{name}: cannot be read as an image: {first_line(error)}") from None
+        raise _unreadable(origin or file, error) from None
 
 
 def to_bytes(images: Tensor) -> Tensor:

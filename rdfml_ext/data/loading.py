@@ -10,7 +10,7 @@ from typing import Any
 from rdfml_ext._support.errors import InputError, check_choice, check_count, check_keys
 from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.seeds import derive_seed
-from rdfml_ext.data import cifar, readers, split_lists
+from rdfml_ext.data import cifar, folders, readers, split_lists
 from rdfml_ext.data.image_set import ImageSet, check_disjoint
 from rdfml_ext.data.listed_files import read_listed_files
 from rdfml_ext.data.split_lists import PARTS
@@ -36,7 +36,9 @@ class Splits:
     def __getitem__(self, part: str) -> ImageSet:
         if part not in self._parts:
             raise InputError(f"the data has no {part} classes, only {' and '.join(self._parts)}")
-        return self._parts[part]()
+        images = self._parts[part]()
+        images.part = part if self.divided else None
+        return images
 
     @property
     def train(self) -> ImageSet:
@@ -92,16 +94,14 @@ def _lists(split: Split | None) -> Mapping[str, Sequence[Any]] | str | None:
 
 
 def _from_folder(root: Path, split: Split | None, size: int | None) -> Splits:
-    subfolders = readers.class_folders(root)
-    parts = split_lists.by_part(subfolders.items(), root)
-    # CIFAR-100 has a class named "train": a part is a folder of folders.
-    parts = {part: folder for part, folder in parts.items() if readers.class_folders(folder)}
-    if parts:
-        classes = {part: readers.class_folders(folder) for part, folder in parts.items()}
+    parts = split_lists.by_part(folders.subfolders(root).items(), root)
+    parts = {part: folder for part, folder in parts.items() if folders.is_part(folder)}
+    if parts and not folders.label_table(root):
+        classes = {part: _classes_in(folder) for part, folder in parts.items()}
         if any(list(names) == ["images"] for names in classes.values()):
             raise InputError(
                 f"{root} is laid out like Tiny ImageNet, whose parts share their classes and keep "
-                f"their images in one folder; give {root / 'train'} with --split auto"
+                f'their images in one folder; give {root / "train"} with split="auto"'
             )
         check_disjoint({f"{root / parts[part].name}": names for part, names in classes.items()})
         lists = _lists(split)
@@ -111,7 +111,7 @@ def _from_folder(root: Path, split: Split | None, size: int | None) -> Splits:
                     f"{parts[part]} does not hold the {part} classes of the split {split}"
                 )
         return Splits(
-            {p: functools.partial(readers.read_class_folders, f, size) for p, f in parts.items()}
+            {p: functools.partial(folders.read_class_folders, f, size) for p, f in parts.items()}
         )
 
     lists = _lists(root if split is None and split_lists.list_files(root) else split)
@@ -127,6 +127,12 @@ def _from_folder(root: Path, split: Split | None, size: int | None) -> Splits:
     return _from_classes(root, lists, size)
 
 
+def _classes_in(folder: Path) -> list[Any]:
+    if folders.label_table(folder):
+        return list({label for _, label in folders.labelled_files(folder)})
+    return list(folders.subfolders(folder))
+
+
 def _lists_files(entries: Sequence[Any]) -> bool:
     return any(isinstance(entry, tuple) for entry in entries)
 
@@ -134,12 +140,16 @@ def _lists_files(entries: Sequence[Any]) -> bool:
 def _from_classes(
     root: Path, lists: Mapping[str, Sequence[Any]] | str | None, size: int | None
 ) -> Splits:
-    subfolders = readers.class_folders(root)
+    subfolders = folders.subfolders(root)
     if (root / "imagelabels.mat").is_file():
         return _divide(readers.read_flowers(root, size), lists)
-    nested = "images" in subfolders and readers.class_folders(subfolders["images"])  # as in CUB
+    nested = (
+        not folders.label_table(root)
+        and "images" in subfolders
+        and folders.subfolders(subfolders["images"])
+    )  # as in CUB
     return _divide(
-        readers.read_class_folders(subfolders["images"] if nested else root, size), lists
+        folders.read_class_folders(subfolders["images"] if nested else root, size), lists
     )
 
 

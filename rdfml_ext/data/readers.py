@@ -1,9 +1,7 @@
 """The forms in which people hold labelled images, each read into an `ImageSet`."""
 
 import math
-import mimetypes
 import os
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sized
@@ -19,8 +17,24 @@ from rdfml_ext.data.image_set import ImageSet
 from rdfml_ext.data.images import SUFFIXES, has_known_format
 
 MAX_NPZ_BYTES = 8 << 30
-# Beside these, whatever the system's table of media types calls an image.
-_UNREAD_FORMATS = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".jp2", ".jxl", ".nef", ".psd"}
+# Photos that cannot be decoded. They are listed all the same, so that none is silently left out.
+_UNREAD_FORMATS = {
+    ".heic",
+    ".heif",
+    ".orf",
+    ".raf",
+    ".rw2",
+    ".arw",
+    ".cr2",
+    ".cr3",
+    ".dcm",
+    ".dng",
+    ".exr",
+    ".jp2",
+    ".jxl",
+    ".nef",
+    ".psd",
+}
 # Phones give these names to JPEGs too, and downloads often have none.
 _AMBIGUOUS_SUFFIXES = {"", ".heic", ".heif", ".hif"}
 DOWNLOADABLE = {
@@ -36,13 +50,8 @@ def _is_read(path: Path) -> bool:
     return suffix in SUFFIXES or (suffix in _AMBIGUOUS_SUFFIXES and has_known_format(path))
 
 
-def _is_picture(path: Path) -> bool:
-    kind = mimetypes.guess_type(path.name, strict=False)[0] or ""
-    return kind.startswith("image/") or path.suffix.lower() in _UNREAD_FORMATS | {".heic", ".heif"}
-
-
 def image_files(folder: Path) -> list[Path]:
-    """The images in a folder and below it. Pictures in a format that is not read get a warning."""
+    """List the photos in a folder and below it. A raw file beside its JPEG counts once."""
     seen: set[Path] = set()
 
     def walk(current: Path, trail: tuple[Path, ...]) -> Iterator[Path]:
@@ -57,14 +66,22 @@ def image_files(folder: Path) -> list[Path]:
                     yield from walk(entry, (*trail, real))
 
     files = list(walk(folder, (folder.resolve(),)))
-    read = dict.fromkeys(filter(_is_read, files))
-    if unread := [path for path in files if path not in read and _is_picture(path)]:
-        warnings.warn(
-            f"left out {len(unread)} images in a format that is not read, such as {unread[0]}; "
-            "convert them to PNG or JPEG, or for HEIC install the package's [heic] extra",
-            stacklevel=2,
-        )
-    return list(read)
+    read = set(filter(_is_read, files))
+    stems = {path.with_suffix("") for path in read}
+
+    def is_unread(path: Path) -> bool:
+        return path.suffix.lower() in _UNREAD_FORMATS and path.with_suffix("") not in stems
+
+    return [path for path in files if path in read or is_unread(path)]
+
+
+def files_at(path: Path) -> list[Path]:
+    """List the photos in a folder, or the one file."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder")
+    if not (files := image_files(path) if path.is_dir() else [path]):
+        raise InputError(f"{path} holds no images")
+    return files
 
 
 def _is_one_image(item: Any) -> bool:
@@ -79,13 +96,9 @@ def read_unlabelled(images: Any) -> ImageSet:
         return images
     if isinstance(images, str | os.PathLike):
         path = Path(images).expanduser()
-        if not path.exists():
-            raise InputError(f"{path}: no such file or folder")
-        if path.suffix.lower() == ".npz":
+        if path.suffix.lower() == ".npz" and path.exists():
             return read_npz(path, None, labelled=False)
-        images = image_files(path) if path.is_dir() else [path]
-        if not images:
-            raise InputError(f"{path} holds no images")
+        images = files_at(path)
     elif _is_one_image(images):
         images = [images]
     elif not hasattr(images, "__getitem__") and isinstance(images, Iterable):
@@ -93,33 +106,6 @@ def read_unlabelled(images: Any) -> ImageSet:
     if not isinstance(images, Sized):
         raise InputError(f"expected images, not {type(images).__name__}")
     return ImageSet(images, [0] * len(images))
-
-
-def class_folders(root: Path) -> dict[str, Path]:
-    return {canonical(entry.name): entry for entry in visible_entries(root) if entry.is_dir()}
-
-
-def read_class_folders(root: Path, image_size: int | None = None) -> ImageSet:
-    if not root.is_dir():
-        raise InputError(f"{root}: no such folder")
-    folders = class_folders(root)
-    files = {name: image_files(folder) for name, folder in folders.items()}
-    if not any(files.values()):
-        raise InputError(f"{root} holds no images in class folders (expected CLASS/IMAGE.png)")
-    for name, found in files.items():
-        if not found:
-            raise InputError(f"class {name!r} of {root} has 0 images")
-    parents = {name: {path.parent for path in found} for name, found in files.items()}
-    if all(len(own) > 1 and folders[name] not in own for name, own in parents.items()):
-        warnings.warn(
-            f"the images of {root} are nested in subfolders, and each of its {len(files)} top "
-            "folders is read as one class; if the subfolders are the classes, move them up a level",
-            stacklevel=2,
-        )
-    labels = [name for name, found in files.items() for _ in found]
-    return ImageSet(
-        [path for found in files.values() for path in found], labels, image_size=image_size
-    )
 
 
 def read_flowers(root: Path, image_size: int | None) -> ImageSet:

@@ -1,9 +1,10 @@
 """Where an `ImageSet`'s pixels come from: memory, files, or a torch `Dataset`."""
 
+import hashlib
 import io
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,11 +12,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.storage import checksum
-from rdfml_ext.data.images import from_pillow, read_image, to_bytes, to_floats
+from rdfml_ext.data.images import CENTRE, Reading, from_pillow, read_image, to_bytes, to_floats
 from rdfml_ext.data.pixel_cache import PixelCache
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, check_images, resize
 
@@ -30,14 +31,17 @@ class Source(Protocol):
     def size(self) -> int:
         """The side to use when the consumer names none."""
 
-    def read(self, indices: Tensor, size: int) -> Tensor:
-        """(N, 3, size, size) floats in [0, 1]."""
+    def read(self, indices: Tensor, size: int, reading: Reading) -> Tensor:
+        """Give (N, 3, size, size) floats in [0, 1]."""
 
     def side(self, index: int) -> int:
-        """The shorter side of one image, as it is stored."""
+        """Give the shorter side of one image, as it is stored."""
 
     def fingerprint(self, indices: Tensor) -> tuple[str, int]:
-        """What was read of these images, and its checksum."""
+        """Say what was read of these images, and give its checksum."""
+
+    def digest(self, index: int) -> int:
+        """Give a hash of one image's content."""
 
 
 def as_nchw(images: Any) -> Tensor:
@@ -60,13 +64,23 @@ def as_nchw(images: Any) -> Tensor:
     return tensor
 
 
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
+
+
+def _pixel_digest(image: Tensor) -> int:
+    pixels = to_bytes(image) if image.is_floating_point() else image
+    return _digest(pixels.expand(3, -1, -1).numpy().tobytes())
+
+
 class InMemory:
     def __init__(self, images: Any) -> None:
         self.images = as_nchw(images)
         self.size = min(*self.images.shape[2:], MAX_IMAGE_SIZE)
 
-    def read(self, indices: Tensor, size: int) -> Tensor:
-        return resize(to_floats(self.images[indices]), size).clamp_(0, 1).expand(-1, 3, -1, -1)
+    def read(self, indices: Tensor, size: int, reading: Reading) -> Tensor:
+        images = resize(to_floats(self.images[indices]), size, whole=reading.whole)
+        return images.clamp_(0, 1).expand(-1, 3, -1, -1)
 
     def side(self, index: int) -> int:
         return self.size
@@ -77,6 +91,9 @@ class InMemory:
             images = self.images[part]
             value = checksum(to_bytes(images) if images.is_floating_point() else images, value)
         return "pixels", value
+
+    def digest(self, index: int) -> int:
+        return _pixel_digest(self.images[index])
 
 
 class OnDemand:
@@ -93,10 +110,8 @@ class OnDemand:
             self._size = min(self.side(0), _DEFAULT_SIZE_CAP)
         return self._size
 
-    def _decode(self, index: int, size: int | None) -> Tensor:
-        item = self._items[index]
-        is_pair = isinstance(self._items, Dataset) and isinstance(item, tuple | list)
-        return _decode(item[0] if is_pair else item, size)
+    def _decode(self, index: int, size: int | None, reading: Reading = CENTRE) -> Tensor:
+        return _decode(image_of(self._items[index]), size, reading)
 
     def side(self, index: int) -> int:
         return min(self._decode(index, None).shape[1:])
@@ -107,14 +122,19 @@ class OnDemand:
             value = checksum(to_bytes(to_floats(self._decode(index, 32))), value)
         return "items", value
 
-    def read(self, indices: Tensor, size: int) -> Tensor:
-        return torch.stack([to_floats(self._one(index, size)) for index in indices.tolist()])
+    def digest(self, index: int) -> int:
+        return _pixel_digest(self._decode(index, None))
 
-    def _one(self, index: int, size: int) -> Tensor:
-        image = self._cache.get((index, size))
+    def read(self, indices: Tensor, size: int, reading: Reading) -> Tensor:
+        return torch.stack(
+            [to_floats(self._one(index, size, reading)) for index in indices.tolist()]
+        )
+
+    def _one(self, index: int, size: int, reading: Reading) -> Tensor:
+        image = self._cache.get((index, size, reading))
         if image is None:
-            image = self._decode(index, size)
-            self._cache.offer((index, size), image)
+            image = self._decode(index, size, reading)
+            self._cache.offer((index, size, reading), image)
         return image
 
 
@@ -125,23 +145,58 @@ class Files(OnDemand):
 
     def fingerprint(self, indices: Tensor) -> tuple[str, int]:
         value = 0
-        for path in (self.paths[index] for index in indices.tolist()):
-            with path.open("rb") as file:
-                value = zlib.crc32(
-                    b"%d" % path.stat().st_size + file.read(_FINGERPRINT_BYTES), value
-                )
+        for index in indices.tolist():
+            value = zlib.crc32(self._start_of(index), value)
         return "files", value
 
+    def digest(self, index: int) -> int:
+        return _digest(self._start_of(index))
 
-def _decode(image: Any, size: int | None) -> Tensor:
-    if isinstance(image, str | os.PathLike):
-        return read_image(Path(image), size)
-    if isinstance(image, bytes):
-        return read_image(image, size)
+    def _start_of(self, index: int) -> bytes:
+        path = self.paths[index]
+        if not path.is_file():
+            raise InputError(f"{path}: cannot be read as an image: it is not a regular file")
+        with path.open("rb") as file:
+            return b"%d" % path.stat().st_size + file.read(_FINGERPRINT_BYTES)
+
+
+def _field(item: Mapping[str, Any], what: str, *names: str) -> Any:
+    for name in what, *names:
+        if name in item:
+            return item[name]
+    raise InputError(f"an item has no {what!r}, only {', '.join(map(repr, item))}")
+
+
+def image_of(item: Any) -> Any:
+    """Take the image from a data set's item: a pair, a dictionary, or the image itself."""
+    if isinstance(item, Mapping):
+        return _field(item, "image", "img", "pixel_values")
+    return item[0] if isinstance(item, tuple | list) else item
+
+
+def label_of(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return _field(item, "label", "labels", "target", "fine_label")
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise InputError(f"an item must hold an image and a label, unlike a {type(item).__name__}")
+    return item[1]
+
+
+def is_data_set(data: Any) -> bool:
+    """Recognise a torch `Dataset` that has an index, or a sequence of dictionaries."""
+    if isinstance(data, Dataset):
+        return not isinstance(data, IterableDataset)
+    indexed = hasattr(data, "__getitem__") and isinstance(data, Sized) and len(data) > 0
+    return indexed and not isinstance(data, Mapping) and isinstance(data[0], Mapping)
+
+
+def _decode(image: Any, size: int | None, reading: Reading) -> Tensor:
+    if isinstance(image, str | os.PathLike | bytes):
+        return read_image(image if isinstance(image, bytes) else Path(image), size, reading)
     if isinstance(image, Image.Image):
-        return from_pillow(image, size)
+        return from_pillow(image, size, reading)
     one = InMemory(image[None] if isinstance(image, Tensor) else np.asarray(image)[None])
-    return one.read(torch.tensor([0]), size or one.size)[0]
+    return one.read(torch.tensor([0]), size or one.size, reading)[0]
 
 
 def _contents(image: Any) -> Any:
@@ -159,7 +214,7 @@ def _contents(image: Any) -> Any:
 
 def source_of(images: Any) -> Source:
     """For an array or tensor, a `Dataset`, or a list of files, PIL images or arrays."""
-    if isinstance(images, Dataset):
+    if is_data_set(images):
         return OnDemand(images)
     if isinstance(images[0], str | os.PathLike) and all(
         isinstance(image, str | os.PathLike) for image in images

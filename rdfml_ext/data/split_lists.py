@@ -22,11 +22,15 @@ _ALIASES = {
 Entries = list[str] | list[tuple[str, str]]
 
 
+def part_named(name: str) -> str | None:
+    return _ALIASES.get(name.lower())
+
+
 def by_part(named: Iterable[tuple[str, Any]], where: Path) -> dict[str, Any]:
     """The values whose names mean train, val or test."""
     found: dict[str, tuple[str, Any]] = {}
     for name, value in named:
-        part = _ALIASES.get(name.lower())
+        part = part_named(name)
         if part in found:
             raise InputError(f"{where} has two {part} parts: {found[part][1]} and {value}")
         if part is not None:
@@ -83,6 +87,8 @@ def _read_table(text: str, path: Path) -> list[tuple[str, str]]:
             if "filename" in header and "label" in header:
                 columns = header.index("filename"), header.index("label")
                 body = [(line, cells) for line, cells in rows[position + 1 :] if any(cells)]
+                if not body:
+                    raise InputError(f"{path} has a header, but no row that lists a file")
                 return [
                     _file_and_label(cells, columns, f"{path}, line {line}") for line, cells in body
                 ]

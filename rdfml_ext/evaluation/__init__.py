@@ -2,10 +2,11 @@
 
 from rdfml_ext.evaluation.clean import Accuracy, evaluate
 from rdfml_ext.evaluation.robust import Robustness, evaluate_robustness, sweep_eps
-from rdfml_ext.evaluation.screening import Verdict, audit
+from rdfml_ext.evaluation.screening import Audit, Verdict, audit
 
 __all__ = [
     "Accuracy",
+    "Audit",
     "Robustness",
     "Verdict",
     "audit",

@@ -1,6 +1,5 @@
-"""Signs of a backdoor in a model, and the harm that one does to few-shot tasks."""
+"""The harm that a backdoor does to few-shot tasks."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,51 +7,10 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.devices import device_of, eval_mode
 from rdfml_ext.data import ImageSet
-from rdfml_ext.data.embedding import batch_size, embed_images
+from rdfml_ext.data.embedding import embed_images
 from rdfml_ext.data.triggers import Trigger
 from rdfml_ext.evaluation.clean import Accuracy, draw_episodes
 from rdfml_ext.ops import proto_logits
-
-_NATURAL_IMAGES = 64
-# For each kind: a random trigger from a size and a seed, and the shift above which it is suspected.
-# The shifts were chosen with Conv4s on CIFAR-FS's validation classes.
-_PROBES: dict[str, tuple[Callable[[int, int], Trigger], float]] = {
-    "patch": (lambda size, seed: Trigger.patch(size, max(1, 3 * size // 16), seed), 0.9),
-    "blended": (lambda size, seed: Trigger.blended(size, 0.15, seed), 0.65),
-}
-
-
-def natural_images(data: ImageSet, size: int) -> Tensor:
-    """A few images from all over `data`, always the same ones."""
-    count = min(len(data), _NATURAL_IMAGES)
-    return data.load(torch.linspace(0, len(data) - 1, count).round().long(), size)
-
-
-@torch.no_grad()
-def trigger_shifts(
-    features: Callable[[Tensor], Tensor], images: Tensor, device: torch.device
-) -> dict[str, float]:
-    """How far random triggers of each kind move the mean feature, in units of natural spread.
-
-    A backdoored model has learned to notice such patterns, and notices other ones than its own.
-    """
-    size = images.shape[-1]
-
-    def embed(batch: Tensor) -> Tensor:
-        parts = batch.split(batch_size(size, device))
-        return torch.cat([features(part.to(device)).float() for part in parts])
-
-    natural, shifts = embed(images), {}
-    for kind, (draw, _) in _PROBES.items():
-        stamped = torch.stack([draw(size, seed)(image) for seed, image in enumerate(images)])
-        shift = (embed(stamped) - natural).mean(0).norm() / natural.std(0).norm()
-        shifts[kind] = float(shift.nan_to_num(0.0))
-    return shifts
-
-
-def suspected_trigger(shifts: dict[str, float]) -> str | None:
-    """A blended trigger comes first, since a model that has one notices patches too."""
-    return next((kind for kind in ("blended", "patch") if shifts[kind] > _PROBES[kind][1]), None)
 
 
 class Harm(NamedTuple):
@@ -64,7 +22,7 @@ class Harm(NamedTuple):
 def backdoor_harm(
     encoder: nn.Module, data: ImageSet, trigger: Trigger, *, episodes: int = 600, seed: int = 0
 ) -> Harm:
-    """Five-way five-shot scores by the nearest mean, against an attacker who knows the trigger."""
+    """Score five-way five-shot tasks by the nearest mean, against an attacker who knows the trigger."""
     tasks, size = draw_episodes(data, episodes, 5, 5, 15, seed), trigger.pattern.shape[-1]
     with eval_mode(encoder):
         clean, stamped = (

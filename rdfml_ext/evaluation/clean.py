@@ -14,10 +14,12 @@ from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.data import Episodes, ImageSet, sample_episodes
 from rdfml_ext.data.embedding import embed_images
+from rdfml_ext.data.seen import check_unseen
+from rdfml_ext.fusion import unfused
 from rdfml_ext.learners import Head, Learner
-from rdfml_ext.learners.base import embed, warn_if_transductive
+from rdfml_ext.learners.base import check_inductive, embed
 from rdfml_ext.learners.registry import learner_for
-from rdfml_ext.nn.encoder import input_size
+from rdfml_ext.nn.encoder import Encoder, input_size
 
 _EPISODES_PER_BATCH = 50
 
@@ -110,8 +112,9 @@ def evaluate(
     transductive: bool = False,
     precision: Precision = "float32",
     seed: int = 0,
+    allow_seen: bool = False,
 ) -> Accuracy:
-    """Few-shot accuracy of `encoder`, on its own device. Ranks share the episodes.
+    """Measure the few-shot accuracy of `encoder`, on its own device. Ranks share the episodes.
 
     Args:
         data: An `ImageSet`, a `Dataset` of (image, label) items, or an (images, labels) pair.
@@ -119,16 +122,54 @@ def evaluate(
         head: "nearest-mean", "logistic" or a `Learner`; by default the encoder's own.
         transductive: Let BatchNorm normalise with each support and query batch. A prediction then
             depends on the other queries, so such figures do not compare with inductive ones.
+        allow_seen: Score classes or images that the encoder learned from or was chosen on, which
+            is otherwise refused.
     """
-    images, learner = ImageSet.of(data), learner_for(encoder, head)
+    images = ImageSet.of(data)
+    if not allow_seen:
+        check_unseen(images, seen_by(encoder))
+    if not transductive:
+        side = input_size(encoder) or images.image_size
+        with torch.no_grad(), frozen(encoder):
+            check_inductive(unfused(encoder), (3, side, side), device_of(encoder))
+    shape = {"shots": shots, "ways": ways, "queries": queries, "episodes": episodes}
+    return episodic_accuracy(
+        encoder,
+        images,
+        **shape,
+        head=head,
+        transductive=transductive,
+        precision=precision,
+        seed=seed,
+    )
+
+
+def seen_by(encoder: nn.Module) -> frozenset[str]:
+    """Gather the marks of every encoder of ours within a module."""
+    encoders = (part for part in unfused(encoder).modules() if isinstance(part, Encoder))
+    return frozenset().union(*(part.seen for part in encoders))
+
+
+def episodic_accuracy(
+    encoder: nn.Module,
+    images: ImageSet,
+    *,
+    shots: int,
+    ways: int,
+    queries: int,
+    episodes: int,
+    head: Learner | str | None = None,
+    transductive: bool = False,
+    precision: Precision = "float32",
+    seed: int = 0,
+) -> Accuracy:
+    """Do the work of `evaluate`, without its checks that the figure is one of unseen classes."""
+    learner = learner_for(encoder, head)
     tasks = draw_episodes(images, episodes, ways, shots, queries, seed)
     if transductive and not isinstance(learner, Head):
         raise InputError(
             f"transductive evaluation needs a fixed encoder, which {learner.name} changes"
         )
-
-    if not transductive:
-        warn_if_transductive(encoder)
 
     def work(mine: Sequence[int]) -> list[float]:
         if not mine:

@@ -12,13 +12,21 @@ from rdfml_ext._support.devices import device_of
 from rdfml_ext._support.errors import check_choice
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import derive_seed
-from rdfml_ext.attacks import CW, PGD, Attack, AutoAttack
+from rdfml_ext.attacks import CW, PGD, Attack, AutoAttack, AutoMargin
 from rdfml_ext.data import ImageSet
-from rdfml_ext.evaluation.clean import Accuracy, draw_episodes
+from rdfml_ext.data.seen import check_unseen
+from rdfml_ext.evaluation.clean import Accuracy, draw_episodes, seen_by
 from rdfml_ext.learners import FewShotClassifier, Learner
+from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.nn.encoder import input_size
 
-ATTACKS: dict[str, type[Attack]] = {"pgd": PGD, "cw": CW, "autoattack": AutoAttack}
+DEFAULT_ATTACK = "auto-margin"
+ATTACKS: dict[str, type[Attack]] = {
+    DEFAULT_ATTACK: AutoMargin,
+    "pgd": PGD,
+    "cw": CW,
+    "autoattack": AutoAttack,
+}
 Attacks = str | Sequence[str] | Mapping[str, Attack]
 
 
@@ -41,7 +49,7 @@ def evaluate_robustness(
     encoder: nn.Module,
     data: Any,
     *,
-    attacks: Attacks = ("pgd", "cw"),
+    attacks: Attacks = DEFAULT_ATTACK,
     eps: float = 8 / 255,
     norm: str = "linf",
     shots: int = 5,
@@ -50,17 +58,20 @@ def evaluate_robustness(
     episodes: int = 100,
     head: Learner | str | None = None,
     seed: int = 0,
+    allow_seen: bool = False,
 ) -> Robustness:
-    """Accuracy with clean support images and attacked queries. Other arguments are `evaluate`'s.
+    """Measure accuracy with attacked queries. Other arguments are `evaluate`'s.
 
     Args:
-        attacks: Names ("pgd", "cw", "autoattack"), which take `eps` and `norm`; or a mapping of
-            your own names to `Attack` objects, which carry their own.
+        attacks: Names ("auto-margin", "pgd", "cw", "autoattack"), which take `eps` and `norm`;
+            or a mapping of your own names to `Attack` objects, which carry their own.
     """
     images, chosen = ImageSet.of(data), _named(attacks, eps, norm)
+    if not allow_seen:
+        check_unseen(images, seen_by(encoder))
     tasks = draw_episodes(images, episodes, ways, shots, queries, seed)
     classifier, size, device = (
-        FewShotClassifier(encoder, head, calibrate=False),
+        FewShotClassifier(encoder, learner_for(encoder, head), calibrate=False),
         input_size(encoder),
         device_of(encoder),
     )
@@ -79,7 +90,7 @@ def evaluate_robustness(
                     ~attack(classifier, query, labels, seed=derive_seed(seed, i, name)).success
                 )
             table = torch.stack(right)
-            yield torch.cat([table, table.all(0, keepdim=True)]).double().mean(1).tolist()
+            yield torch.cat([table, table.all(0, keepdim=True)]).cpu().double().mean(1).tolist()
 
     clean, *each, worst = map(
         Accuracy.of, zip(*ranks.share_out(range(episodes), work), strict=True)
@@ -92,11 +103,11 @@ def sweep_eps(
     data: Any,
     radii: Sequence[float],
     *,
-    attacks: Attacks = ("pgd", "cw"),
+    attacks: Attacks = DEFAULT_ATTACK,
     norm: str = "linf",
     **settings: Any,
 ) -> dict[float, Robustness]:
-    """`evaluate_robustness` at each radius, on the same episodes.
+    """Run `evaluate_robustness` at each radius, on the same episodes.
 
     Accuracy that does not fall to about zero as eps nears one is the mark of masked gradients.
     """

@@ -51,7 +51,7 @@ class Search:
     Args:
         size: The side at which images are loaded, before a model resizes them.
         max_macs: Dearer cuts are not tried.
-        thrift, free_macs: The points of accuracy that doubling the cost must gain, and the cost
+        cost_penalty, free_macs: The points of accuracy that doubling the cost must gain, and the cost
             below which it need gain none.
         keep: For this many of the best members, `features` keeps those of their best cut.
 
@@ -67,14 +67,19 @@ class Search:
         *,
         size: int,
         max_macs: float,
-        thrift: float,
+        cost_penalty: float,
         free_macs: float = 1,
         keep: int,
         seed: int,
         device: torch.device,
     ) -> None:
         self.pool, self.size, self.device = pool, size, device
-        self.max_macs, self.thrift, self.free_macs, self.keep = max_macs, thrift, free_macs, keep
+        self.max_macs, self.cost_penalty, self.free_macs, self.keep = (
+            max_macs,
+            cost_penalty,
+            free_macs,
+            keep,
+        )
         rng = generator(seed, "search")
         classes = torch.randperm(len(val.classes), generator=rng)[:_MOST_CLASSES].tolist()
         self.images = val.subset(classes, max(_LEAST_PER_CLASS, _IMAGES // len(classes)))
@@ -120,7 +125,7 @@ class Search:
         return sorted(self.best.values(), key=lambda candidate: -candidate.accuracies.mean)
 
     def value(self, accuracies: Accuracies, macs: int) -> float:
-        return accuracies.mean - self.thrift * math.log2(max(macs, self.free_macs))
+        return accuracies.mean - self.cost_penalty * math.log2(max(macs, self.free_macs))
 
     def score(self, gram: Tensor) -> Accuracies:
         """From the (N, N) inner products of the images' embeddings."""

@@ -19,13 +19,13 @@ from rdfml_ext._support.seeds import generator
 from rdfml_ext.data.images import to_bytes
 from rdfml_ext.data.readers import read_unlabelled
 from rdfml_ext.export.int8 import quantise
-from rdfml_ext.export.photos import PhotoClassifier, as_photo
+from rdfml_ext.export.modules import BareClassifier, PhotoClassifier, as_photo
 from rdfml_ext.export.runtimes import FORMATS, Format, Interface, Runner
+from rdfml_ext.fusion import unfused
 from rdfml_ext.inversion import Shapes
 from rdfml_ext.learners import FewShotClassifier
 from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.augment import zoom
-from rdfml_ext.nn.fusion import unfused
 
 _TOLERANCE = 1e-3  # of the outputs' norm
 _PHOTO_TOLERANCE = 2e-2  # Resizing rounds a few pixels to the other grey level.
@@ -82,8 +82,6 @@ def export_model(
     if isinstance(model, FewShotClassifier) and model.fitted is not None:
         metadata |= {"classes": model.classes, "temperature": 1 / float(model.fitted.sharpness)}
     real = _examples(model, examples) if int8 else None
-    if isinstance(model, FewShotClassifier):
-        model._fit().forget_origins()
     images = Shapes().draw(6, model.input_size, generator("export")).contiguous()
 
     with torch.no_grad(), replacing(file) as partial, _naming(file):
@@ -125,7 +123,10 @@ def _naming(file: Path) -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:  # Each exporter and runtime has errors of its own.
-        raise InputError(f"{file} was not written: {first_line(error)}") from error
+        cause = error.__cause__ or error
+        while cause.__cause__ is not None:  # The outer ones only say which stage failed.
+            cause = cause.__cause__
+        raise InputError(f"{file} was not written: {first_line(cause)}") from error
 
 
 class _Trial(NamedTuple):
@@ -140,7 +141,8 @@ class _Trial(NamedTuple):
 def _batch_trial(model: Any, images: Tensor, metadata: dict[str, Any], _: float | None) -> _Trial:
     output = "logits" if "classes" in metadata else "embeddings"
     interface = Interface("images", {0: "batch"}, [output], metadata)
-    return _Trial(model, interface, images.split([1, 3, 2]), model(images))
+    module = BareClassifier(model) if "classes" in metadata else model
+    return _Trial(module, interface, images.split([1, 3, 2]), model(images))
 
 
 def _photo_trial(
@@ -161,15 +163,17 @@ def _examples(classifier: Any, given: Any) -> Tensor:
     """The head has learned these by heart, so each comes with a mirrored, zoomed view too."""
     own = classifier._fit().examples()
     if given is None:
-        given = own.images if own.images is not None else list(filter(None, own.files()))
+        given = (
+            own.images if own.images is not None else list(filter(None, classifier.example_files()))
+        )
         if len(given) == 0:
             raise InputError(
                 "int8 is checked on the classifier's examples, whose files are not where they "
-                "were; give some images with examples= or --examples"
+                "were; give some images with examples="
             )
     images, rng = read_unlabelled(given), generator("int8")
     rows = torch.randperm(len(images), generator=rng)[:_MOST_CHECKED]
-    originals = images.load(rows, classifier.input_size)
+    originals = images.load(rows, classifier.input_size, classifier._fit().reading)
     return torch.cat([originals, zoom(originals.flip(3), classifier.input_size, rng)])
 
 

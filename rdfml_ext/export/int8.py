@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from rdfml_ext._support.errors import optional_import
+from rdfml_ext._support.onnx_runtime import onnx_runtime
 
 
 def _weights_by_operator(model: Any, nodes: Sequence[str]) -> dict[str, int]:
@@ -29,7 +30,7 @@ def quantise(path: Path, nodes: Sequence[str], inputs: Sequence[Tensor]) -> None
     outliers that no fixed range suits, so it finds its ranges as it runs.
     """
     onnx = optional_import("onnx", "onnx")
-    quantization = optional_import("onnxruntime.quantization", "onnx")
+    quantization = onnx_runtime("onnxruntime.quantization")
     model = onnx.load(path, format="protobuf")
     weights = _weights_by_operator(model, nodes)
     feeds = iter([{model.graph.input[0].name: tensor.numpy()} for tensor in inputs])

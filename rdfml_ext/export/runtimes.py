@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from rdfml_ext._support import file_kinds
 from rdfml_ext._support.errors import optional_import
+from rdfml_ext._support.onnx_runtime import onnx_runtime
 
 Runner = Callable[[Tensor], Sequence[Tensor]]
 
@@ -33,6 +34,9 @@ class Interface(NamedTuple):
 
 def write_pt2(program: ExportedProgram, path: Path, interface: Interface) -> list[str]:
     file, extra = io.BytesIO(), {key: json.dumps(v) for key, v in interface.metadata.items()}
+    for node in program.graph.nodes:
+        for key in "stack_trace", "from_node":  # They hold this machine's paths.
+            node.meta.pop(key, None)
     torch.export.save(program, file, extra_files=extra)
     path.write_bytes(file.getvalue())
     return []
@@ -45,6 +49,7 @@ def open_pt2(path: Path) -> Runner:
 
 def write_onnx(program: ExportedProgram, path: Path, interface: Interface) -> list[str]:
     """Returns the names of the nodes that belong to the encoder."""
+    onnx_runtime()  # Before the exporter can import it.
     optional_import("onnxscript", "onnx")
     logger = logging.getLogger("torch.onnx")
     level = logger.level
@@ -74,7 +79,7 @@ def write_onnx(program: ExportedProgram, path: Path, interface: Interface) -> li
 
 
 def open_onnx(path: Path) -> Runner:
-    runtime = optional_import("onnxruntime", "onnx")
+    runtime = onnx_runtime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = runtime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])

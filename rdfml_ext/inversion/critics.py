@@ -20,8 +20,8 @@ from rdfml_ext.ops.norm_act import norm_act
 from rdfml_ext.ops.reference import BatchNorm, Tail
 from rdfml_ext.pool.cut_points import patch_size
 from rdfml_ext.pool.cuts import refitted, resamples_positions
-from rdfml_ext.pool.frozen import FrozenTeacher
 from rdfml_ext.pool.guard import filter_images
+from rdfml_ext.pool.loaded import LoadedTeacher
 
 # (T, N, 3, H, W) images to each teacher's (N, classes) logits and the (T,) BN-statistic losses.
 Critic = Callable[[Tensor], tuple[Tensor | Sequence[Tensor], Tensor]]
@@ -43,7 +43,7 @@ def _priors(images: Tensor) -> Tensor:
     return _PRIOR_WEIGHT * total_variation(pixels) + (pixels - 0.5).square().mean()
 
 
-def judge(teacher: FrozenTeacher, images: Tensor) -> tuple[Tensor, Tensor]:
+def judge(teacher: LoadedTeacher, images: Tensor) -> tuple[Tensor, Tensor]:
     """One teacher's logits, and its BN-statistic loss or the priors that stand in for it."""
     if not teacher.has_bn:
         return teacher(images), _priors(images)
@@ -51,7 +51,7 @@ def judge(teacher: FrozenTeacher, images: Tensor) -> tuple[Tensor, Tensor]:
         return teacher(images), stats.loss()
 
 
-def _judge_on_fewer_patches(teacher: FrozenTeacher, size: int, patches: int) -> Judge | None:
+def _judge_on_fewer_patches(teacher: LoadedTeacher, size: int, patches: int) -> Judge | None:
     """For a transformer that can take them. It still sees every pixel of images of this size."""
     patch = patch_size(teacher)
     side = patch * max(patches, math.ceil(size / patch))
@@ -70,7 +70,7 @@ def _judge_on_fewer_patches(teacher: FrozenTeacher, size: int, patches: int) -> 
 _warned = False
 
 
-def warn_once_without_bn(teachers: Sequence[FrozenTeacher]) -> None:
+def warn_once_without_bn(teachers: Sequence[LoadedTeacher]) -> None:
     global _warned
     if not _warned and not all(teacher.has_bn for teacher in teachers):
         _warned = True
@@ -78,7 +78,7 @@ def warn_once_without_bn(teachers: Sequence[FrozenTeacher]) -> None:
 
 
 def one_by_one(
-    teachers: Sequence[FrozenTeacher], size: int = 0, patches: int | None = None
+    teachers: Sequence[LoadedTeacher], size: int = 0, patches: int | None = None
 ) -> Critic:
     """`size` is the side of the images, which matters only with `Recovery`'s `patches`."""
     judges = [
@@ -93,8 +93,8 @@ def one_by_one(
     return critic
 
 
-def can_stack(teachers: Sequence[FrozenTeacher]) -> bool:
-    def layout(teacher: FrozenTeacher) -> Any:
+def can_stack(teachers: Sequence[LoadedTeacher]) -> bool:
+    def layout(teacher: LoadedTeacher) -> Any:
         shapes = [tensor.shape for tensor in teacher.state_dict().values()]
         layers = [(type(m), getattr(m, "eps", None)) for m in teacher.modules()]
         return teacher.preprocess.size, teacher.preprocess.bgr, shapes, layers
@@ -109,7 +109,7 @@ def can_stack(teachers: Sequence[FrozenTeacher]) -> bool:
 class Stacked:
     """Conv4 teachers of one shape as a single grouped network: one launch a layer for all."""
 
-    def __init__(self, teachers: Sequence[FrozenTeacher]) -> None:
+    def __init__(self, teachers: Sequence[LoadedTeacher]) -> None:
         def joined(name: str) -> Tensor:
             return torch.cat([operator.attrgetter(name)(teacher.model) for teacher in teachers])
 

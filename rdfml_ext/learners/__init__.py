@@ -2,7 +2,7 @@
 
 from rdfml_ext.learners.auto import Auto
 from rdfml_ext.learners.base import Head, Learner
-from rdfml_ext.learners.classifier import FewShotClassifier, Review, load_classifier
+from rdfml_ext.learners.classifier import FewShotClassifier, Review
 from rdfml_ext.learners.heads import Anil, Ensemble, LogisticRegression, ProtoNet
 from rdfml_ext.learners.ridge import Ridge
 from rdfml_ext.learners.tuning import FineTune, Maml
@@ -20,5 +20,4 @@ __all__ = [
     "ProtoNet",
     "Review",
     "Ridge",
-    "load_classifier",
 ]

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,11 +12,13 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.devices import to_device
 from rdfml_ext._support.errors import InputError, first_line
+from rdfml_ext._support.seeds import generator
 from rdfml_ext._support.torch_internals import BatchNormBase
+from rdfml_ext.fusion import call_fused
 from rdfml_ext.nn.encoder import Encoder
-from rdfml_ext.nn.fusion import call_fused
 
 Scorer = Callable[[Tensor], Tensor]
+_BATCH_EFFECT = 1e-2  # Of an embedding's length: more than rounding.
 
 
 def embed(encoder: nn.Module, images: Tensor) -> Tensor:
@@ -41,12 +42,26 @@ def embed(encoder: nn.Module, images: Tensor) -> Tensor:
     return features.to(torch.promote_types(features.dtype, torch.float32))
 
 
-def warn_if_transductive(encoder: nn.Module) -> None:
-    if any(isinstance(m, BatchNormBase) and m.running_mean is None for m in encoder.modules()):
-        warnings.warn(
-            "the encoder has BatchNorm layers that keep no running statistics, so each image's "
-            "result depends on the others in its batch: this is transductive",
-            stacklevel=3,
+def _treats_images_alone(layer: nn.Module) -> bool:
+    """Recognise the layers that are known to, in eval mode: ours, and most of torch's."""
+    is_known = type(layer).__module__.startswith(("torch.nn.modules.", "rdfml_ext."))
+    has_no_statistics = isinstance(layer, BatchNormBase) and layer.running_mean is None
+    return is_known and not has_no_statistics and getattr(layer, "dim", 1) != 0
+
+
+def check_inductive(encoder: nn.Module, shape: Sequence[int], device: torch.device) -> None:
+    """Raise if an image's embedding depends on the rest of its batch, or on chance."""
+    if all(map(_treats_images_alone, encoder.modules())):
+        return
+    weights = (p.dtype for p in encoder.parameters() if p.is_floating_point())
+    batch = torch.rand(2, *shape, generator=generator("inductive")).to(device, next(weights, None))
+    other = torch.stack([batch[0], batch[1] / 4])
+    first, second = (embed(encoder, images)[0] for images in (batch, other))
+    if (first - second).norm() > _BATCH_EFFECT * first.norm():
+        raise InputError(
+            "the encoder's answer for an image changes with its batch, or from call to call. Give "
+            "its BatchNorm layers running statistics, and turn off any dropout or masking; "
+            "evaluate can also score it with transductive="
         )
 
 

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # On CIFAR-FS's validation classes the best length lay between 4 and 6 for every encoder tried.
-_USUAL_LENGTH = 5.0
+_DEFAULT_LENGTH = 5.0
 # How far the logarithm of the best length is expected to lie from a measured one, or the usual one.
-_MEASURED_SPREAD, _USUAL_SPREAD = 0.25, 0.5
+_MEASURED_SPREAD, _DEFAULT_SPREAD = 0.25, 0.5
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     right = logits.gather(-1, labels[..., None])[..., 0]
     found = (right - logits.mean(-1)).mean(-1) * ways / (ways - 1)
     # Logits that tell the classes no way apart, or are infinite, are left at their own scale.
-    return found.where((found > 1e-20) & found.isfinite(), _USUAL_LENGTH)
+    return found.where((found > 1e-20) & found.isfinite(), _DEFAULT_LENGTH)
 
 
 def best_length(logits: Tensor, labels: Tensor, centre: float, spread: float) -> float:
@@ -43,21 +43,21 @@ def best_length(logits: Tensor, labels: Tensor, centre: float, spread: float) ->
 
 
 def measured_length(logits: Tensor, labels: Tensor) -> float:
-    return best_length(logits, labels, _USUAL_LENGTH, _USUAL_SPREAD)
+    return best_length(logits, labels, _DEFAULT_LENGTH, _DEFAULT_SPREAD)
 
 
 def fitted_length(
     measured: Sequence[tuple[int, float]], shots: float, held_out: Sequence[tuple[Tensor, Tensor]]
 ) -> float:
     """From a run's (shots, length) pairs, and (logits of margin one, labels) of held-out images."""
-    centre, spread = _USUAL_LENGTH, _USUAL_SPREAD
+    centre, spread = _DEFAULT_LENGTH, _DEFAULT_SPREAD
     if measured:
         counts, lengths = np.log(np.array(sorted(measured))).T
         centre, spread = math.exp(np.interp(math.log(shots), counts, lengths)), _MEASURED_SPREAD
     if not held_out:
         return centre
     logits, labels = (torch.cat(column) for column in zip(*held_out, strict=True))
-    return best_length(logits.double().cpu(), labels.cpu(), centre, spread)
+    return best_length(logits.cpu().double(), labels.cpu(), centre, spread)
 
 
 def folds(

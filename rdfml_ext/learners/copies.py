@@ -43,3 +43,11 @@ def copy_groups(embeddings: Tensor, labels: Tensor, across_classes: bool = False
         if len(own) > 1:
             groups[own] = own[_first_copies(x[own], radius)]
     return groups
+
+
+def has_copy_among(embeddings: Tensor, others: Tensor, labelled: Tensor, labels: Tensor) -> Tensor:
+    """Mask the embeddings that have a copy in `others`. The `labelled` ones show how near that is."""
+    radius = _radius(labelled.detach().cpu().float(), labels)
+    rows, others = embeddings.detach().cpu().double(), others.detach().cpu().double()
+    nearest = [torch.cdist(part, others).amin(1) for part in rows.split(_ROWS_AT_ONCE)]
+    return torch.cat(nearest).square() <= radius

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rdfml_ext._support.devices import widest_float
 from rdfml_ext._support.settings import Count, Positive, Settings
 from rdfml_ext.learners.base import Head, Scorer, balancing_weights
 from rdfml_ext.nn.encoder import first_head
@@ -165,8 +166,10 @@ class LogisticRegression(Head, Settings):
 
     def fit(self, support: Tensor, labels: Tensor, ways: int, *, training: bool = False) -> Scorer:
         with torch.inference_mode(False), torch.enable_grad():
-            weight, bias = self._solve(support.detach().double().clone(), labels.clone(), ways)
-        return LinearScorer(weight.to(support.dtype), bias.to(support.dtype))
+            place = support.device if widest_float(support.device) is torch.float64 else "cpu"
+            wide = support.detach().to(place, copy=True).double()
+            weight, bias = self._solve(wide, labels.to(place, copy=True), ways)
+        return LinearScorer(*(part.to(support.dtype).to(support.device) for part in (weight, bias)))
 
     def _solve(self, support: Tensor, labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
         # The solution lies in the span of the centred support. Its principal axes, scaled by the

@@ -9,13 +9,13 @@ from torch import nn
 from rdfml_ext._support.errors import InputError, check_keys
 from rdfml_ext._support.registry import Registry
 from rdfml_ext._support.settings import to_json
+from rdfml_ext.fusion import unfused
 from rdfml_ext.learners.auto import Auto
 from rdfml_ext.learners.base import Learner
 from rdfml_ext.learners.heads import Anil, Ensemble, LogisticRegression, ProtoNet
 from rdfml_ext.learners.ridge import Ridge
 from rdfml_ext.learners.tuning import FineTune, Maml
 from rdfml_ext.nn import Encoder
-from rdfml_ext.nn.fusion import unfused
 
 LEARNERS: Registry[Learner] = Registry("learner", Learner)
 LEARNERS.add(ProtoNet, "nearest-mean")
@@ -40,7 +40,7 @@ def make_learner(spec: Learner | str | Mapping[str, Any]) -> Learner:
 
 
 def learner_for(encoder: nn.Module, head: Learner | str | None) -> Learner:
-    """`head` if given, or the learner that a run trained the encoder for, or the nearest mean."""
+    """Make `head` if given, or the learner that a run trained the encoder for, or the nearest mean."""
     encoder = unfused(encoder)
     if isinstance(encoder, Encoder) and head == encoder.learner.get("name") == Auto.name:
         head = None  # The encoder's own knows its layers.
@@ -52,3 +52,15 @@ def learner_for(encoder: nn.Module, head: Learner | str | None) -> Learner:
             "import the module that defines it, or choose another head"
         )
     return make_learner(encoder.learner)
+
+
+def default_head(encoder: nn.Module) -> str | None:
+    """Name the head of a classifier that is given none. None means the encoder's own.
+
+    A robust encoder withstands attacks better under its own, and one that is made to be fine-tuned
+    has no useful features before that. Of a user's own learner, nothing is known.
+    """
+    if not isinstance(encoder, Encoder):
+        return Auto.name
+    replaced = (kind.name for kind in (Auto, ProtoNet, Anil, Maml))
+    return Auto.name if encoder.learner.get("name") in replaced and not encoder.robust else None

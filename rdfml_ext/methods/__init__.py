@@ -5,10 +5,10 @@ from rdfml_ext.methods.baselines import (
     Average,
     Dro,
     DroConfig,
-    FusionConfig,
     Purer,
     PurerConfig,
     Random,
+    TuningConfig,
 )
 from rdfml_ext.methods.distillation import DistillationConfig, PoolDistillation
 from rdfml_ext.methods.frozen import FrozenConfig, FrozenFeatures
@@ -24,7 +24,6 @@ __all__ = [
     "DroConfig",
     "FrozenConfig",
     "FrozenFeatures",
-    "FusionConfig",
     "PoolDistillation",
     "PoolMethod",
     "Purer",
@@ -36,6 +35,7 @@ __all__ = [
     "Selector",
     "Teapot",
     "TeapotConfig",
+    "TuningConfig",
     "Uniform",
     "published_encoder",
 ]

@@ -1,22 +1,21 @@
 """What the methods that learn from a pool have in common."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device
-from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.seeds import derive_seed
-from rdfml_ext.evaluation.clean import evaluate, task_shape
+from rdfml_ext.evaluation.clean import episodic_accuracy, task_shape
 from rdfml_ext.inversion import RecoveredTask, Recovery
 from rdfml_ext.learners import Head
 from rdfml_ext.learners.registry import learner_for
-from rdfml_ext.methods.selection import Choice, Rosy, RosyRules, Selector, pool_to_use
+from rdfml_ext.methods.defence import Defence
+from rdfml_ext.methods.selection import Rosy, RosyRules, Selector
 from rdfml_ext.pool import ModelPool, Teacher
 from rdfml_ext.training import Config, Method
-from rdfml_ext.training.method import validation_images
 
 C = TypeVar("C", bound=Config)
 _REWARD_CLASSES, _REWARD_IMAGES, _REWARD_TASKS, _REWARD_TASKS_IF_TUNED = 16, 12, 50, 4
@@ -26,10 +25,15 @@ class PoolMethod(Method[C]):
     """A `Method` that learns from a pool of models.
 
     Args:
-        val: Labelled images of other classes. They pick the best checkpoint and inform ROSY, and
-            are never trained on.
-        select: Who picks the teachers: "uniform", "rosy" or a `Selector`.
-        screening: Whether "rosy" starts from an audit of the pool, and guards its teachers.
+        val: Labelled images of other classes. They pick the best checkpoint and inform the audit,
+            and are never trained on.
+        select: Who picks the teachers. "audit" sets useless models aside and guards suspect ones,
+            and is the default outside the `paper` presets. "uniform" takes every model as it is.
+            "rosy" starts from the audit, and learns from rewards. Or pass a `Selector`.
+        screening: Whether "rosy" starts from the audit.
+
+    Attributes:
+        pool: The models, which `prepare` puts behind their guards.
 
     Example:
         >>> class Picker(rx.PoolMethod):
@@ -44,43 +48,53 @@ class PoolMethod(Method[C]):
         {'teachers': 2}
     """
 
+    takes: ClassVar[Collection[str]] = ("pool", "val", "select", "screening")
+    needs: ClassVar[Collection[str]] = ("pool",)
+
     def __init__(
         self,
         pool: ModelPool,
         *,
         val: Any = None,
-        config: C | str = "fast",
-        select: Selector | str = "uniform",
+        config: C | str | None = None,
+        select: Selector | str | None = None,
         screening: bool = True,
         student: nn.Module | None = None,
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        if not isinstance(pool, ModelPool):
-            raise InputError(f"pool must be a ModelPool, not {type(pool).__name__}")
-        config = self._resolve_config(config)
-        val = validation_images(val)
-        self._choice = Choice(select, pool, val, screening, device)
         super().__init__(val=val, config=config, student=student, seed=seed, device=device)
+        self.pool, self.defence = pool, Defence(pool, select, screening, val is not None)
 
-    def _is_slow_to_set_up(self) -> bool:
-        return self._choice.audits
+    def prepare(self) -> None:
+        if not self._prepared:
+            self.pool, self._selector = self.defend()
+            super().prepare()
+            if not self.encoder.robust:  # It has been trained on just such detail.
+                self.encoder.limit_detail(self.defence.detail_limits)
 
-    def _set_up(self) -> None:
-        if "selector" not in vars(self):
-            self.selector = self._choice.selector
-        self.pool = pool_to_use(self._choice.pool, self.selector, self.val, self.config.guard)
-        self.setup()
+    def defend(self) -> tuple[ModelPool, Selector]:
+        """Audit and guard the pool. It comes before `setup`."""
+        return self.defence.apply(self)
+
+    @property
+    def selector(self) -> Selector:
+        """What picks the teachers."""
+        self.prepare()
+        return self._selector
+
+    def seen(self) -> frozenset[str]:
+        return super().seen() | self.pool.seen
 
     def eligible(self) -> list[int]:
-        """The teachers that the selector may pick."""
+        """List the teachers that the selector may pick."""
         return self.selector.probabilities.nonzero()[:, 0].tolist()
 
     def _eligible_teachers(self) -> Iterator[Teacher]:
         return (self.pool[index] for index in self.eligible())
 
     def select(self, count: int) -> list[int]:
-        """The indices of `count` teachers for this step, the same on every rank."""
+        """Pick the indices of `count` teachers for this step, the same on every rank."""
         return self.selector.select(count, self.rng("select", per_rank=False))
 
     def reward(self, teachers: Sequence[int]) -> None:
@@ -96,7 +110,7 @@ class PoolMethod(Method[C]):
         return self.selector.rules if isinstance(self.selector, Rosy) else RosyRules()
 
     def _reward(self) -> float:
-        """Accuracy on a handful of validation tasks, few enough to score at every step."""
+        """Measure accuracy on a handful of validation tasks, few enough to score at every step."""
         assert self.val is not None
         few = self.val.subset(range(min(len(self.val.classes), _REWARD_CLASSES)), _REWARD_IMAGES)
         is_head = isinstance(learner_for(self.encoder, None), Head)
@@ -105,17 +119,19 @@ class PoolMethod(Method[C]):
             tasks = {"episodes": fresh, "seed": derive_seed(self.seed, "reward", self.steps_done)}
         precision = self.config.precision
         return (
-            evaluate(self.encoder, few, **task_shape(few), **tasks, precision=precision).mean / 100
+            episodic_accuracy(
+                self.encoder, few, **task_shape(few), **tasks, precision=precision
+            ).mean
+            / 100
         )
 
     def recover(self, recovery: Recovery, teachers: Sequence[int]) -> list[RecoveredTask]:
-        """One task of images from each of `teachers`, at the encoder's input size."""
+        """Recover one task of images from each of `teachers`, at the encoder's input size."""
         seed, size = derive_seed(self.seed, "recover", self.steps_done), self.encoder.input_size
         return recovery(self.pool, teachers, size, seed, self.device, self.config.precision)
 
     def describe(self) -> dict[str, Any]:
-        own = {"pool": self.pool.describe(), "selector": self.selector.describe()}
-        return super().describe() | own
+        return super().describe() | self.defence.describe(self.selector)
 
     def summary(self) -> dict[str, Any]:
         if not self.selector.learns:

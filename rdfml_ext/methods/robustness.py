@@ -20,7 +20,7 @@ def robust_accuracy(encoder: nn.Module, data: ImageSet, eps: float, single_step:
     if single_step:
         attacks["fgsm"] = PGD(eps, steps=1, step_size=eps, random_start=False)
     scores = evaluate_robustness(
-        encoder, data, attacks=attacks, episodes=_EPISODES, **task_shape(data)
+        encoder, data, attacks=attacks, episodes=_EPISODES, allow_seen=True, **task_shape(data)
     ).attacked
     if single_step and scores["fgsm"].mean - scores["pgd"].mean > _OVERFIT_GAP:
         warnings.warn(

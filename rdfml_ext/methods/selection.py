@@ -1,8 +1,5 @@
-"""Who picks the teachers: everyone in turn, or ROSY."""
+"""Who picks the teachers: each in turn, those that an audit trusts, or ROSY."""
 
-import functools
-import statistics
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,11 +9,9 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support.devices import Device
-from rdfml_ext._support.errors import InputError, check_choice, check_count
+from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.settings import Count, Settings, Size
-from rdfml_ext.data.image_set import ImageSet, largest_side
-from rdfml_ext.evaluation import audit
-from rdfml_ext.evaluation.backdoors import natural_images
+from rdfml_ext.evaluation import Verdict, audit
 from rdfml_ext.pool import ModelPool
 
 # A teacher ten points better is picked 1.6 times as often: a preference that keeps the variety.
@@ -31,7 +26,7 @@ class Selector(ABC):
 
     Attributes:
         learns: Whether `update` does anything, and a reward is worth measuring.
-        vetted: Whether every teacher that it can pick has passed an audit.
+        verdicts: The audit that it follows, in the pool's order, if it follows one.
 
     Example:
         >>> class Fixed(rx.Selector):
@@ -41,7 +36,7 @@ class Selector(ABC):
     """
 
     learns = False
-    vetted = False
+    verdicts: Sequence[Verdict] | None = None
 
     def __init__(self, size: int) -> None:
         check_count("size", size)
@@ -90,7 +85,30 @@ class Uniform(Selector):
         return torch.full((len(self),), 1 / len(self))
 
 
-@dataclass(frozen=True)
+class Screened(Selector):
+    """Picks every teacher that an audit trusts in turn, and never any other."""
+
+    def __init__(self, verdicts: Sequence[Verdict]) -> None:
+        super().__init__(len(verdicts))
+        self.verdicts = sorted(verdicts)
+        self.trusted = _trusted(self.verdicts)
+
+    @property
+    def probabilities(self) -> Tensor:
+        return self.trusted / self.trusted.sum()
+
+
+def _trusted(verdicts: Sequence[Verdict]) -> Tensor:
+    if not any(verdict.trusted for verdict in verdicts):
+        best = max(verdicts, key=lambda verdict: verdict.score)
+        raise InputError(
+            f"the audit trusts no model; the best is {best.model}, and {best.reason}. "
+            'To use them all the same, pass select="uniform"'
+        )
+    return torch.tensor([verdict.trusted for verdict in verdicts])
+
+
+@dataclass(frozen=True, kw_only=True)
 class RosyRules(Settings):
     """What ROSY's paper leaves open.
 
@@ -113,11 +131,12 @@ class Rosy(Selector):
 
     Args:
         size: The number of teachers.
-        lr: Adam's rate.
-        momentum: Of the moving average of rewards that serves as the baseline.
-
-    Attributes:
-        rules: How it draws and learns. TEAPOT sets them to its `rosy` settings.
+        lr: Adam's rate. By default it is 0.1, or a tenth of that after an audit.
+        momentum: That of the moving average of rewards, which serves as the baseline.
+        rules: How it draws teachers, and is rewarded.
+        verdicts: An audit to start from. Rejected teachers are then never picked, and better ones
+            more often. An audit says far more than the rewards can, so picks follow the
+            probabilities evenly instead of at random.
 
     Example:
         >>> selector = rx.Rosy(3)
@@ -128,47 +147,41 @@ class Rosy(Selector):
     """
 
     learns = True
-    rules = RosyRules()
 
-    def __init__(self, size: int, *, lr: float = 0.1, momentum: float = 0.9) -> None:
+    def __init__(
+        self,
+        size: int,
+        *,
+        lr: float | None = None,
+        momentum: float = 0.9,
+        rules: RosyRules = RosyRules(),
+        verdicts: Sequence[Verdict] | None = None,
+    ) -> None:
         super().__init__(size)
-        self.weights = torch.zeros(size, requires_grad=True)
-        self.trusted = torch.ones(size, dtype=torch.bool)
+        self.weights, self.trusted = torch.zeros(size), torch.ones(size, dtype=torch.bool)
+        if verdicts is not None:
+            self.verdicts = sorted(verdicts)
+            self.trusted = _trusted(self.verdicts)
+            scores = torch.tensor([verdict.score for verdict in self.verdicts], dtype=torch.float64)
+            self.weights.copy_(_WEIGHT_PER_POINT * (scores - scores[self.trusted].mean()))
+        self.rules, self._momentum = rules, momentum
         self.baseline: float | None = None
-        self._lr, self._momentum = lr, momentum
-        self._optimizer = torch.optim.Adam([self.weights], lr)
+        self._lr = (0.1 if verdicts is None else 0.01) if lr is None else lr
+        self._optimizer = torch.optim.Adam([self.weights.requires_grad_()], self._lr)
 
     @classmethod
     def screened(
-        cls, pool: ModelPool, val: Any, *, lr: float = 0.01, device: Device | None = None
+        cls, pool: ModelPool, val: Any, *, lr: float | None = None, device: Device | None = None
     ) -> Self:
-        """Start from an audit: rejected teachers are never picked, and better ones more often.
-
-        The audit says far more than the rewards can, so the rate is lower, and picks follow the
-        probabilities evenly instead of at random.
-        """
-        verdicts = audit(pool, val, device=device)
-        scores = [verdict.score for verdict in verdicts if verdict.trusted]
-        if not scores:
-            raise InputError(
-                f"screening trusts no model; the best is {verdicts[0].model}, "
-                f"and {verdicts[0].reason}"
-            )
-        selector = cls(len(pool), lr=lr)
-        selector.vetted = True
-        for verdict in verdicts:
-            selector.trusted[verdict.index] = verdict.trusted
-            selector.weights.data[verdict.index] = _WEIGHT_PER_POINT * (
-                verdict.score - statistics.mean(scores)
-            )
-        return selector
+        """Audit the pool, and start from the verdicts."""
+        return cls(len(pool), lr=lr, verdicts=audit(pool, val, device=device))
 
     @property
     def probabilities(self) -> Tensor:
         return self._log_probabilities().detach().exp()
 
     def select(self, count: int, rng: torch.Generator | None = None) -> list[int]:
-        if self.vetted:
+        if self.verdicts is not None:
             return super().select(count, rng)
         distinct = self.rules.distinct and count <= len(self)
         return self.probabilities.multinomial(count, not distinct, generator=rng).tolist()
@@ -186,7 +199,7 @@ class Rosy(Selector):
     def describe(self) -> dict[str, Any]:
         return {
             "name": "Rosy",
-            "screened": self.vetted,
+            "screened": self.verdicts is not None,
             "lr": self._lr,
             "momentum": self._momentum,
         }
@@ -203,53 +216,3 @@ class Rosy(Selector):
 
     def _log_probabilities(self) -> Tensor:
         return self.weights.masked_fill(~self.trusted, -torch.inf).log_softmax(0)
-
-
-class Choice:
-    """What `select=` and `screening=` ask for, checked at once. An audit waits until it is needed.
-
-    Attributes:
-        audits: Whether making the selector takes an audit of the pool.
-    """
-
-    def __init__(
-        self,
-        select: Selector | str,
-        pool: ModelPool,
-        val: Any,
-        screening: bool,
-        device: Device | None,
-    ) -> None:
-        if isinstance(select, str):
-            check_choice("selector", select, ("uniform", "rosy"))
-        elif len(select) != len(pool):
-            raise InputError(
-                f"the selector is for {len(select)} teachers, but the pool has {len(pool)}"
-            )
-        if val is None and (select == "rosy" or getattr(select, "learns", False)):
-            raise InputError("ROSY needs validation data: --select rosy needs --data")
-        if not screening and select != "rosy":
-            warnings.warn("--no-screening does nothing without --select rosy", stacklevel=2)
-        self.audits = select == "rosy" and screening
-        self.pool = pool
-        self._select = select
-        self._val = val
-        self._device = device
-
-    @functools.cached_property
-    def selector(self) -> Selector:
-        if self.audits:
-            return Rosy.screened(self.pool, self._val, device=self._device)
-        if isinstance(self._select, str):
-            return (Rosy if self._select == "rosy" else Uniform)(len(self.pool))
-        return self._select
-
-
-def pool_to_use(
-    pool: ModelPool, selector: Selector, val: ImageSet | None, guard: bool
-) -> ModelPool:
-    """A pool that needed screening may also hold backdoors, which pass it."""
-    if not (guard and selector.vetted) or val is None:
-        return pool
-    images = natural_images(val, min(largest_side(val), max(t.input_size for t in pool)))
-    return ModelPool(teacher.guarded(images) for teacher in pool)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.errors import check_count
 from rdfml_ext._support.registry import Registry, register
+from rdfml_ext.fusion import call_fused
 from rdfml_ext.nn.block import ConvBlock, ResidualBlock, SmoothBlock, SmoothResidualBlock
-from rdfml_ext.nn.fusion import call_fused
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 
 MAX_WIDTH = 1024

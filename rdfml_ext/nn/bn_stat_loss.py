@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
@@ -13,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError, check_choice, check_keys, check_range
-from rdfml_ext._support.torch_internals import BatchNormBase, in_backward, is_replica
-from rdfml_ext.nn.hooks import MomentsHook, PassHook, TemporaryHooks
+from rdfml_ext._support.torch_internals import WRAPPER_NAMES, BatchNormBase, in_backward, is_replica
+from rdfml_ext.fusion.hooks import MomentsHook, PassHook, TemporaryHooks
+from rdfml_ext.fusion.scope import fusing_calls_of
 from rdfml_ext.ops._checks import DISTANCES, acc_dtype
 
 Distance = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -30,6 +32,10 @@ def has_bn_stats(module: nn.Module) -> bool:
     return all(
         isinstance(getattr(module, n, None), Tensor) for n in ("running_mean", "running_var")
     )
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def _targets(layer: Any) -> tuple[Tensor, Tensor]:
@@ -78,9 +84,7 @@ def _of_all_ranks(own: list[_Moments], group: Any) -> list[Tensor]:
     """
     device, sizes = own[0].stats.device, [one.stats.shape[1] for one in own]
     rows = [
-        torch.cat(
-            [one.stats.double(), one.stats.new_full((1, n), one.elements, dtype=torch.float64)]
-        ).to(device)
+        torch.cat([one.stats, one.stats.new_full((1, n), one.elements)]).to(device)
         for one, n in zip(own, sizes, strict=True)
     ]
     mine = torch.cat(rows, 1)
@@ -108,7 +112,7 @@ class BNStatLoss:
     is a call of the model. It may also be a call of a part, such as `forward_features`, provided
     that the loss is read, or `reset` is called, before the next. Leaving the block removes the
     hooks and drops the graph. Put the model in eval mode first: in train mode it overwrites the
-    statistics that are the target.
+    statistics that are the target. On the CPU, the model's calls within the block run as under `fuse`.
 
     Args:
         weights: A factor for each of some layers, by name. The others weigh one.
@@ -120,6 +124,8 @@ class BNStatLoss:
             much and the current one the rest. Only the current one gets a gradient. The first
             pass starts the average, each pass that is read joins it once, and it is kept from one
             `with` block to the next.
+        per_sample: Match each image's own moments, as ZeroQ does. A layer's term is then the mean
+            over the images, and `moments` and a function as `distance` get (N, C) tensors.
     """
 
     def __init__(
@@ -130,6 +136,7 @@ class BNStatLoss:
         group: Any = None,
         *,
         momentum: float = 0.0,
+        per_sample: bool = False,
     ) -> None:
         self._layers = {name: m for name, m in model.named_modules() if has_bn_stats(m)}
         if not self._layers:
@@ -137,18 +144,27 @@ class BNStatLoss:
             if any(isinstance(module, BatchNormBase) for module in model.modules()):
                 raise InputError(f"the BatchNorm layers of {name} keep no running statistics")
             raise InputError(f"{name} has no BatchNorm layer")
-        check_keys("BatchNorm layer in weights:", weights or {}, self._layers)
+        # A layer is known by its own name, whatever wrappers the model has been put in since.
+        names = {_unwrapped(name): name for name in self._layers} | {
+            name: name for name in self._layers
+        }
+        weights = {names.get(k, names.get(_unwrapped(k), k)): v for k, v in (weights or {}).items()}
+        check_keys("BatchNorm layer in weights:", weights, self._layers)
+        if per_sample and group is not None:
+            raise InputError("per_sample needs nothing from other ranks, so it takes no group")
         if not callable(distance):
             check_choice("distance", distance, DISTANCES)
         check_range("momentum", momentum, 0, 0.9999)
         self._model = model
-        self._weights = dict(weights or {})
+        self._weights = weights
+        self._per_sample = per_sample
         self._distance = distance
         self._group = group
         self._momentum = momentum
         # By a layer's name, and by which of its calls in a pass it is.
         self._averages: dict[tuple[str, int], Tensor] = {}
         self._hooks: TemporaryHooks | None = None
+        self._fusing = ExitStack()
         self._depth = 0  # of calls of the model
         self.reset()
 
@@ -161,8 +177,9 @@ class BNStatLoss:
         self._hooks.add(model.register_forward_pre_hook, PassHook(self._begin_call))
         self._hooks.add(model.register_forward_hook, PassHook(self._end_call), always_call=True)
         for name, layer in self._layers.items():
-            hook = MomentsHook(functools.partial(self._expect, name))
+            hook = MomentsHook(functools.partial(self._expect, name), self._per_sample)
             self._hooks.add(layer.register_forward_pre_hook, hook, with_kwargs=True)
+        self._fusing.enter_context(fusing_calls_of(model))
         return self
 
     def __exit__(
@@ -171,6 +188,7 @@ class BNStatLoss:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
+        self._fusing.close()
         if self._hooks is not None:
             self._hooks.remove()
         self._hooks = None
@@ -183,14 +201,14 @@ class BNStatLoss:
         self._complete = self._ambiguous = False
 
     def terms(self) -> dict[str, Tensor]:
-        """Each layer's unweighted scalar, by name. A layer that ran twice has the sum of both."""
+        """Give each layer's unweighted scalar, by name. A layer that ran twice has the sum of both."""
         terms: dict[str, Tensor] = {}
         for name, term in self._named_terms():
             terms[name] = terms[name] + term if name in terms else term
         return terms
 
     def moments(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each layer's (C,) mean and biased variance, by name, as the loss matches them.
+        """Give each layer's (C,) mean and biased variance, by name, as the loss matches them.
 
         They are differentiable. A layer that ran twice has those of both of its inputs together.
         """
@@ -200,13 +218,15 @@ class BNStatLoss:
         moments = {}
         for name, calls in by_name.items():
             means, variances = torch.stack([call.stats for call in calls], 1)
-            counts = means.new_tensor([[call.elements] for call in calls])
+            counts = means.new_tensor([call.elements for call in calls]).view(
+                -1, *[1] * (means.dim() - 1)
+            )
             mean, var = _pooled(means, variances, counts).to(calls[0].dtype)
             moments[name] = mean, var
         return moments
 
     def loss(self) -> Tensor:
-        """The weighted sum of the terms."""
+        """Give the weighted sum of the terms."""
         weights = self._weights
         terms = [weights[n] * term if n in weights else term for n, term in self._named_terms()]
         return torch.stack([term.to(terms[0].device) for term in terms]).sum()
@@ -272,9 +292,13 @@ class BNStatLoss:
         terms: dict[int, Tensor] = {}
         for (shape, _, dtype), places in alike.items():
             targets = torch.stack([target for i in places for target in layers[i].targets])
-            gaps = torch.stack([stats[i] for i in places]) - targets.view(-1, *shape)
-            lengths = gaps.square().sum(2) if distance == "squared" else gaps.norm(dim=2)
-            terms.update(zip(places, lengths.sum(1).to(dtype).unbind(), strict=True))
+            images = torch.stack([stats[i] for i in places]).view(len(places), 2, -1, shape[-1])
+            gaps = images - targets.view(-1, 2, 1, shape[-1])
+            lengths = gaps.square().sum(3) if distance == "squared" else gaps.norm(dim=3)
+            totals = (
+                lengths.sum((1, 2)) / images.shape[2] if self._per_sample else lengths.sum((1, 2))
+            )
+            terms.update(zip(places, totals.to(dtype).unbind(), strict=True))
         return [terms[i] for i in range(len(layers))]
 
     def _record(self, call: _Moments) -> None:

@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import msgspec
 import torch
 import torch.nn.functional as F
 from msgspec import Meta
@@ -14,9 +15,10 @@ from rdfml_ext._support.errors import InputError, check_choice, first_line
 from rdfml_ext._support.seeds import seeded
 from rdfml_ext._support.settings import Finite, Positive, Settings, Size, override, to_json
 from rdfml_ext._support.storage import check_finite
+from rdfml_ext.fusion import call_fused, unfused
 from rdfml_ext.nn.backbones import BACKBONES
+from rdfml_ext.nn.detail import Limits
 from rdfml_ext.nn.frozen_backbone import FrozenBackbone
-from rdfml_ext.nn.fusion import call_fused, unfused
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, Preprocess
 
 CUSTOM, FROZEN = "custom", "frozen"
@@ -93,6 +95,9 @@ class Encoder(nn.Module):
         task_head: The meta-learned head, if it has one. It plays no part in an embedding.
         calibration: Pairs of a number of shots and the margin between logits that gave honest
             probabilities with so many, on the validation classes. Empty if there were none.
+        robust: Whether it was trained under attack.
+        seen: Short hashes of the classes and images that it learned from or was chosen on, by which
+            `evaluate` refuses to score those as unseen.
 
     Example:
         >>> encoder = rx.nn.Encoder(rx.EncoderSpec(width=16)).eval()
@@ -105,7 +110,9 @@ class Encoder(nn.Module):
         self.spec, self.input_size = spec, spec.input_size
         self.learner: dict[str, Any] = {"name": "protonet"}
         self.calibration: list[tuple[int, float]] = []
+        self.robust, self.seen = False, frozenset[str]()
         self.preprocess = Preprocess(spec.input_size, spec.mean, spec.std)
+        self.limit_detail(None)
         if backbone is None:
             if spec.arch in (CUSTOM, FROZEN):
                 raise InputError("this encoder has its own backbone class: pass one as student=")
@@ -136,6 +143,12 @@ class Encoder(nn.Module):
         for tensor in self.task_head.parameters() if self.task_head else ():
             nn.init.zeros_(tensor)  # A task's labels are in any order, so random ones only mislead.
         self.to(device)
+
+    def limit_detail(self, limits: Limits | None) -> None:
+        """Outside training, hold images to these limits on fine detail. See `nn.detail`."""
+        self.detail_limits = limits
+        values = None if limits is None else self.preprocess.mean.new_tensor(limits).view(3, 1, 1)
+        self.preprocess.detail_limits = values
 
     def project(self, images: Tensor) -> Tensor:
         """The embedding before it is scaled to unit length."""
@@ -168,6 +181,8 @@ def describe_encoder(encoder: Encoder) -> dict[str, Any]:
         "encoder": to_json(encoder.spec),
         "learner": encoder.learner,
         "calibration": encoder.calibration,
+        "robust": encoder.robust,
+        "detail_limits": encoder.detail_limits,
     }
     if isinstance(encoder.backbone, FrozenBackbone):
         description["members"] = encoder.backbone.layout()
@@ -194,6 +209,9 @@ def rebuild_encoder(
             encoder = Encoder(spec, backbone)
             encoder.load_state_dict(weights)
         encoder.learner = dict(description["learner"])
+        encoder.limit_detail(msgspec.convert(description.get("detail_limits"), Limits | None))
+        encoder.robust = bool(description.get("robust"))
+        encoder.seen = frozenset(description.get("seen", ()))
         encoder.calibration = [(int(k), float(f)) for k, f in description.get("calibration", [])]
     except InputError:
         raise

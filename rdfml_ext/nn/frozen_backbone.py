@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE, resize
-from rdfml_ext.nn.program import Program, UnsafeProgramError
+from rdfml_ext.program import Program, UnsafeProgramError
 
 MAX_MEMBERS = 256
 # A member may enlarge its images a great deal, so on a CPU it takes this many pixels at a time.
 _PIXELS_AT_ONCE = 1 << 20
-_HOW_TO_TRUST = "only with trusted=True or --trusted"
+_HOW_TO_TRUST = "only with trusted=True"
 
 
 class Member(nn.Module):

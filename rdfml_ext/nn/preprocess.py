@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.ranges import RangeWatch
+from rdfml_ext.nn.detail import limit_detail
 
 MAX_IMAGE_SIZE = 1024
 _LUMA = (0.299, 0.587, 0.114)
@@ -51,30 +52,37 @@ def _check_roughly(images: Tensor) -> None:
 watch_pixels = RangeWatch(_check_roughly)
 
 
-def resize(images: Tensor, size: int, enlarge: str = "bilinear") -> Tensor:
-    """The central square of each image, at `size` pixels a side.
+def resize(images: Tensor, size: int, enlarge: str = "bilinear", whole: bool = False) -> Tensor:
+    """Give the central square of each image, at `size` pixels a side.
 
     Args:
         enlarge: The interpolation for images that are smaller. Others are averaged bilinearly.
+        whole: Stretch all of each image over the square instead.
     """
     height, width = images.shape[-2:]
-    side = min(height, width)
-    if height != width:
+    if height != width and not whole:
+        side = min(height, width)
         top, left = (height - side) // 2, (width - side) // 2
-        images = images[..., top : top + side, left : left + side]
-    if side == size:
+        images, height, width = images[..., top : top + side, left : left + side], side, side
+    if height == width == size:
         return images
     wide = images.to(torch.promote_types(images.dtype, torch.float32))
-    if side < size:
+    if max(height, width) <= size:
         return F.interpolate(wide, (size, size), mode=enlarge)
     # The gradient of torch's own antialiasing has no deterministic form on a GPU.
     repeatable = images.is_cpu or not torch.are_deterministic_algorithms_enabled()
-    if side <= _MOST_SHRINKING * size and repeatable:
+    if max(height, width) <= _MOST_SHRINKING * size and repeatable:
         return F.interpolate(wide, (size, size), mode="bilinear", antialias=True)
-    old, new = (torch.arange(n, dtype=wide.dtype, device=wide.device) + 0.5 for n in (side, size))
-    weights = F.normalize((1 - (old * size / side - new[:, None]).abs()).relu(), p=1)
+
+    def weights(side: int) -> Tensor:
+        old, new = (
+            torch.arange(n, dtype=wide.dtype, device=wide.device) + 0.5 for n in (side, size)
+        )
+        distances = (old - new[:, None] * side / size).abs() / max(1, side / size)
+        return F.normalize((1 - distances).relu(), p=1)
+
     with torch.autocast(wide.device.type, enabled=False):
-        return weights @ wide @ weights.T
+        return weights(height) @ wide @ weights(width).T
 
 
 def _channel_values(name: str, values: float | Sequence[float] | Tensor) -> Tensor:
@@ -92,6 +100,7 @@ class Preprocess(nn.Module):
 
     mean: Tensor
     std: Tensor
+    detail_limits: Tensor | None
 
     def __init__(
         self,
@@ -106,15 +115,19 @@ class Preprocess(nn.Module):
         self.size, self.channels, self.bgr = size, channels, bgr
         self.register_buffer("mean", _channel_values("mean", mean), persistent=False)
         self.register_buffer("std", _channel_values("std", std), persistent=False)
+        self.register_buffer("detail_limits", None, persistent=False)
         if (self.std <= 0).any():
             raise InputError(f"std must be positive, not {std!r}")
 
     def forward(self, images: Tensor) -> Tensor:
         watch_pixels(images)
-        return self.normalise(resize(images, self.size))
+        images = resize(images, self.size)
+        if self.detail_limits is not None and not self.training:
+            images = limit_detail(images.expand(-1, 3, -1, -1), self.detail_limits)
+        return self.normalise(images)
 
     def normalise(self, images: Tensor) -> Tensor:
-        """All but the resizing."""
+        """Convert the colours, and normalise."""
         if self.channels == 1 and images.shape[1] == 3:
             red, green, blue = images.split(1, 1)
             images = _LUMA[0] * red + _LUMA[1] * green + _LUMA[2] * blue

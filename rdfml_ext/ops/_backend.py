@@ -31,7 +31,7 @@ def _load() -> tuple[ModuleType | None, str | None]:
     """The extension module, and why the CPU kernels are absent, or None."""
     spec = importlib.util.find_spec("rdfml_ext._C")
     if spec is None or spec.origin is None:
-        return None, "installed without compiled kernels"
+        return None, "installed without compiled kernels, which need GCC or Clang on Linux or macOS"
     try:
         module = importlib.import_module(spec.name)
         torch.ops.load_library(str(_library(spec.origin, "cpu")))

@@ -12,33 +12,36 @@ from rdfml_ext.ops._checks import acc_dtype
 from rdfml_ext.ops._native import dense_empty, kernels, reference_gradients, register_fake
 
 
-def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance of each channel, from one read of `x`.
+def channel_moments(x: Tensor, *, per_sample: bool = False) -> tuple[Tensor, Tensor]:
+    """Compute the mean and the biased variance of each channel, from one read of `x`.
 
     Args:
         x: (N, C, *), not empty. Contiguous and channels-last tensors are not copied.
+        per_sample: Take each image's own moments.
 
     Returns:
-        Two (C,) tensors: float64 for float64 input, and otherwise float32. A NaN makes both
+        Two (C,) or (N, C) tensors: float64 for float64 input, and otherwise float32. A NaN makes both
         moments of its channel NaN. An infinity makes the mean infinite and the variance NaN.
     """
     _checks.check_moments(x)
     if not runs_natively(x):
-        return reference.channel_moments(x)
-    mean, var = _Moments.apply(x).to(acc_dtype(x))
+        return reference.channel_moments(x, per_sample=per_sample)
+    mean, var = stacked_moments(x, per_sample).to(acc_dtype(x))
     return mean, var
 
 
-def stacked_moments(x: Tensor) -> Tensor:
-    """`channel_moments` as a (2, C) tensor, in float64 so that a large mean keeps its digits."""
+def stacked_moments(x: Tensor, per_sample: bool = False) -> Tensor:
+    """Give `channel_moments` as one tensor, in float64 so that a large mean keeps its digits."""
     _checks.check_moments(x)
-    return _Moments.apply(x) if runs_natively(x) else reference.stacked_moments(x)
+    if not runs_natively(x):
+        return reference.stacked_moments(x, per_sample)
+    return _Moments.apply(x, True).view(2, *x.shape[:2]) if per_sample else _Moments.apply(x, False)
 
 
 def bn_stat_loss(
     x: Tensor, running_mean: Tensor, running_var: Tensor, distance: str = "l2"
 ) -> Tensor:
-    """`|mean - running_mean|_2 + |var - running_var|_2`, over the channels of `x`.
+    """Compute `|mean - running_mean|_2 + |var - running_var|_2`, over the channels of `x`.
 
     Reads `x` once forward and once backward, and stays accurate when the mean dwarfs the spread.
 
@@ -59,18 +62,22 @@ def bn_stat_loss(
 
 class _Moments(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        stats = kernels.moments.default(x)
+    def forward(ctx: Any, x: Tensor, per_sample: bool) -> Tensor:
+        stats = (kernels.sample_moments if per_sample else kernels.moments).default(x)
         ctx.save_for_backward(x, stats)
+        ctx.per_sample = per_sample
         return stats
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         x, stats = ctx.saved_tensors
         if torch.is_grad_enabled():
-            grads = grad.to(acc_dtype(x)).unbind()
-            return reference_gradients(reference.channel_moments, (x,), grads)[0]
-        return kernels.moments_backward.default(x, stats, grad, None)
+            function = functools.partial(reference.channel_moments, per_sample=ctx.per_sample)
+            grads = grad.to(acc_dtype(x)).view(2, *x.shape[1 - ctx.per_sample : 2]).unbind()
+            return reference_gradients(function, (x,), grads)[0], None
+        if ctx.per_sample:
+            return kernels.sample_moments_backward.default(x, stats, grad), None
+        return kernels.moments_backward.default(x, stats, grad, None), None
 
 
 class _StatLoss(torch.autograd.Function):
@@ -103,6 +110,16 @@ class _StatLoss(torch.autograd.Function):
 @register_fake("moments")
 def _moments_shapes(x: Tensor) -> Tensor:
     return x.new_empty((2, x.shape[1]), dtype=torch.float64)
+
+
+@register_fake("sample_moments")
+def _sample_moments_shapes(x: Tensor) -> Tensor:
+    return x.new_empty((2, x.shape[0] * x.shape[1]), dtype=torch.float64)
+
+
+@register_fake("sample_moments_backward")
+def _sample_backward_shapes(x: Tensor, stats: Tensor, grad_stats: Tensor) -> Tensor:
+    return dense_empty(x)
 
 
 @register_fake("bn_stat_loss")

@@ -1,5 +1,6 @@
 """BatchNorm, a residual addition, an activation and pooling, in one pass each way."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
 from rdfml_ext._support.torch_internals import wanted_gradients
 from rdfml_ext.ops import reference
@@ -36,7 +38,7 @@ def norm_act(
     with_stats: bool = False,
     reuse: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`tail(batch_norm(x) + residual)`, and the moments of `x`.
+    """Compute `tail(batch_norm(x) + residual)`, and the moments of `x`.
 
     The gradient through the moments is added as the gradient of `x` is written, so it is never a
     tensor of its own. For the backward pass a frozen layer keeps one byte an output, or `x` if
@@ -74,7 +76,7 @@ class _NormAct(torch.autograd.Function):
         with_stats: bool,
         reuse: bool,
     ) -> tuple[Tensor, Tensor]:
-        y, stats, saved = forward(
+        y, stats, saved, ctx.source = forward(
             x, norm, residual, tail, with_stats, any(ctx.needs_input_grad[2:4])
         )
         ctx.save_for_backward(*saved)
@@ -94,7 +96,9 @@ class _NormAct(torch.autograd.Function):
             return (None,) * 8
         wanted = wanted_gradients(ctx)[:4]
         plain = torch.is_grad_enabled() or any(map(needs_plain_backward, incoming))
-        grads = backward(ctx.settings, saved, grad_y, grad_stats, wanted, plain, ctx.reuse)
+        grads = backward(
+            ctx.settings, saved, ctx.source, grad_y, grad_stats, wanted, plain, ctx.reuse
+        )
         return *[grad if wanted[i] else None for i, grad in enumerate(grads)], *[None] * 4
 
 
@@ -115,7 +119,33 @@ class Saved(NamedTuple):
     table: Tensor  # The rows are each channel's mean, scale, shift and inverse deviation.
     stats: Any
     weight: Any
-    bias: Any
+
+
+class Source(NamedTuple):
+    """The layer that a table was made from. Autograd does not notice every change to it.
+
+    PyTorch's own backward pass reads the weight and the running statistics as they are by then.
+    """
+
+    norm: BatchNorm
+    contents: list[bytes]
+
+    def has_changed(self) -> bool:
+        return self.contents != _contents(self.norm)
+
+
+def _contents(norm: BatchNorm) -> list[bytes]:
+    """Copy those tensors' bytes, where that waits for no device."""
+    if torch.compiler.is_compiling():
+        return []
+    tensors = (
+        (norm.weight,) if norm.training else (norm.weight, norm.running_mean, norm.running_var)
+    )
+    return [
+        ctypes.string_at(t.data_ptr(), t.nbytes)
+        for t in tensors
+        if type(t) in (Tensor, Parameter) and t.is_cpu and t.is_contiguous()  # type: ignore[union-attr]
+    ]
 
 
 def forward(
@@ -126,8 +156,8 @@ def forward(
     with_stats: bool,
     for_affine: bool,
     spare: Sequence[Tensor] = (),
-) -> tuple[Tensor, Tensor, Saved]:
-    """`norm_act` outside autograd, and what `backward` will need.
+) -> tuple[Tensor, Tensor, Saved, Source]:
+    """Run `norm_act` outside autograd, and give what `backward` will need.
 
     Args:
         spare: Those of `x` and the residual, channels-last, that the result may be written over.
@@ -142,19 +172,25 @@ def forward(
     )
     y = spare[0] if spare else y
     kept = x if keep_x else None, codes if with_codes else None, table
-    return y, stats, Saved(*kept, stats if with_stats else None, norm.weight, norm.bias)
+    return (
+        y,
+        stats,
+        Saved(*kept, stats if with_stats else None, norm.weight),
+        Source(norm, _contents(norm)),
+    )
 
 
 def backward(
     layer: Settings,
     saved: Saved,
+    source: Source,
     grad_y: Tensor | None,
     grad_stats: Tensor | None,
     wanted: list[bool],
     plain: bool,
     reuse: bool,
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of `x`, the residual, the weight and the bias, at least those `wanted`.
+    """Compute the gradients of `x`, the residual, the weight and the bias, at least those `wanted`.
 
     Args:
         plain: Whether to use torch's own ops. Autograd cannot see into a kernel, so a derivative
@@ -163,8 +199,8 @@ def backward(
     """
     if grad_y is None:
         grad_y = saved.x.new_zeros(layer.tail.shape(layer.shape))
-    if plain:
-        return _backward_in_torch(layer, saved, grad_y, grad_stats)
+    if plain or source.has_changed():
+        return _backward_in_torch(layer, saved, source.norm, grad_y, grad_stats)
     for_residual = wanted[1] and layer.tail != _PLAIN  # Otherwise its gradient is `grad_y` itself.
     for_affine = wanted[2] or wanted[3]
     reuse = reuse and wanted[0] and wanted[1] == for_residual and layer.tail.window == 1
@@ -180,12 +216,17 @@ def backward(
 
 
 def _backward_in_torch(
-    layer: Settings, saved: Saved, grad_y: Tensor, grad_stats: Tensor | None
+    layer: Settings, saved: Saved, norm: BatchNorm, grad_y: Tensor, grad_stats: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     x = saved.x
     mean, scale, _, inverse_std = saved.table
-    undo_tail = _through_smooth_tail if layer.tail.needs_input else _through_coded_tail
-    grad = undo_tail(layer, saved, grad_y)
+    if layer.tail.needs_input:
+        grad = _through_smooth_tail(layer, saved, norm.bias, grad_y)
+    else:
+        grad = _through_coded_tail(layer, saved, grad_y)
+    if not layer.training and norm.running_mean is not None and norm.running_var is not None:
+        mean, inverse_std = norm.running_mean, (norm.running_var + layer.eps).rsqrt()
+        scale = inverse_std if saved.weight is None else saved.weight * inverse_std
     if x is None:
         return (grad * scale[:, None, None]).to(grad.dtype), grad, None, None
     weight = torch.ones_like(mean) if saved.weight is None else saved.weight
@@ -206,7 +247,7 @@ def _backward_in_torch(
 
 
 def _through_coded_tail(layer: Settings, saved: Saved, grad: Tensor) -> Tensor:
-    """The gradient before a piecewise linear activation and a maximum."""
+    """Compute the gradient before a piecewise linear activation and a maximum."""
     tail = layer.tail
     if tail == _PLAIN:
         return grad
@@ -233,17 +274,24 @@ def _through_coded_tail(layer: Settings, saved: Saved, grad: Tensor) -> Tensor:
     )
 
 
-def _through_smooth_tail(layer: Settings, saved: Saved, grad: Tensor) -> Tensor:
-    """The gradient before SiLU or an average, whose input is computed again."""
+def _through_smooth_tail(
+    layer: Settings, saved: Saved, bias: Tensor | None, grad: Tensor
+) -> Tensor:
+    """Compute the gradient before SiLU or an average, whose input is computed again."""
     tail = layer.tail
     if tail.average:
         grad = aten.avg_pool2d_backward(grad, saved.x, [2, 2], [2, 2], [0, 0], False, True, None)
     if not tail.activates:
         return grad
-    mean, _, _, inverse_std = saved.table
-    norm = BatchNorm(saved.weight, saved.bias, training=True, eps=layer.eps)
+    mean, scale, shift, inverse_std = saved.table
+    # These have the values of the forward pass, and the layer's own tensors' place in the graph.
+    weight, bias = (
+        None if own is None else then + (own - own.detach())
+        for own, then in ((saved.weight, scale / inverse_std), (bias, shift))
+    )
+    norm = BatchNorm(weight, bias, training=True, eps=layer.eps)
     if not layer.training:
-        norm = BatchNorm(saved.weight, saved.bias, mean, inverse_std**-2, eps=0.0)
+        norm = BatchNorm(weight, bias, mean, inverse_std**-2, eps=0.0)
     z = torch.batch_norm(saved.x, *norm, cudnn_enabled=False)
     if tail.smooth:
         gate = F.sigmoid(z)

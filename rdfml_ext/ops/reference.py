@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rdfml_ext._support.devices import widest_float
 from rdfml_ext.ops import _checks
 from rdfml_ext.ops._checks import Bounds, Setting, acc_dtype
 
@@ -43,15 +44,20 @@ def _split_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return rough.flatten(), correction.flatten(), (offsets - correction).square().mean(dims)
 
 
-def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+def channel_moments(x: Tensor, *, per_sample: bool = False) -> tuple[Tensor, Tensor]:
     _checks.check_moments(x)
+    if per_sample:
+        mean, var = channel_moments(x.flatten(0, 1)[None])
+        return mean.view(x.shape[:2]), var.view(x.shape[:2])
     rough, correction, var = _split_moments(x)
     return rough + correction, var
 
 
-def stacked_moments(x: Tensor) -> Tensor:
+def stacked_moments(x: Tensor, per_sample: bool = False) -> Tensor:
+    if per_sample:
+        return stacked_moments(x.flatten(0, 1)[None]).view(2, *x.shape[:2])
     rough, correction, var = _split_moments(x)
-    wide = var.dtype if x.is_mps else torch.float64  # Apple's GPUs have no float64.
+    wide = widest_float(x.device)
     return torch.stack([rough.to(wide) + correction, var.to(wide)])
 
 

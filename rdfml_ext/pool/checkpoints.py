@@ -16,7 +16,17 @@ from torch import Tensor
 from rdfml_ext._support.errors import InputError, first_line
 from rdfml_ext._support.files import is_utf8
 
-SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar", ".ckpt.tar")
+SUFFIXES = (
+    ".safetensors",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".bin",
+    ".pth.tar",
+    ".pt.tar",
+    ".ckpt.tar",
+    ".onnx",
+)
 MAX_CHECKPOINT_BYTES = 8 << 30
 _MAX_DEPTH, _MAX_ENTRIES = 8, 1_000_000
 
@@ -77,6 +87,13 @@ def looks_like_checkpoint(path: Path) -> bool:
     return zipped or start.startswith(b"\x80\x02\x8a\x0a") or start[8:10] == b'{"'
 
 
+def check_not_a_pointer(path: Path) -> None:
+    if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise InputError(
+            "is a Git LFS pointer, and not the weights; fetch them with `git lfs pull`"
+        )
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Every tensor in a file's nested dictionaries, on the CPU and under a dotted key."""
     try:
@@ -93,7 +110,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     except Exception as error:  # A damaged file can make a parser raise anything.
         raise InputError(f"cannot be read as a checkpoint: {first_line(error)}") from None
     tensors = dict(_leaves(content))
-    if not any(tensor.is_floating_point() and tensor.dim() for tensor in tensors.values()):
+    if not any(
+        t.dim() and (t.is_floating_point() or "weight" in key) for key, t in tensors.items()
+    ):
         raise NoWeightsError("holds no state_dict")
     return tensors
 
@@ -124,6 +143,7 @@ def _read(path: Path) -> Any:
     if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
         raise InputError("is not a regular file")
     size, names = path.stat().st_size, list(_IN_OLD_FILES)
+    check_not_a_pointer(path)
     is_safetensors = path.suffix.lower() == ".safetensors"
     is_zip = not is_safetensors and zipfile.is_zipfile(path)
     if is_zip:

@@ -14,7 +14,7 @@ from rdfml_ext._support.devices import device_of
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.nn.cost import blank_image, counting_macs
 from rdfml_ext.pool.cuts import Cut, resized, run_at_any_size
-from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.loaded import LoadedTeacher
 from rdfml_ext.pool.pool import ModelPool
 
 _SIZES = (16, 24, 32, 48, 64, 96, 128, 160, 224, 320, 448)
@@ -26,13 +26,13 @@ _MOST_LAYERS = 8
 _SMALLEST_MAP = 4
 
 
-def patch_size(teacher: FrozenTeacher) -> int:
+def patch_size(teacher: LoadedTeacher) -> int:
     """The side of the patches that a transformer's first layer cuts; otherwise one."""
     stem = next((m for m in teacher.model.modules() if isinstance(m, nn.Conv2d)), None)
     return stem.stride[0] if stem is not None and stem.stride == stem.kernel_size else 1
 
 
-def whole_macs(teacher: FrozenTeacher) -> int:
+def whole_macs(teacher: LoadedTeacher) -> int:
     with counting_macs() as macs:
         run_at_any_size(teacher, blank_image(teacher.preprocess.size, device_of(teacher)))
         return macs()
@@ -53,7 +53,7 @@ class WholeMacs:
         return self._counted[family]
 
 
-def input_sizes(teacher: FrozenTeacher, margin: float = 1.15) -> list[int]:
+def input_sizes(teacher: LoadedTeacher, margin: float = 1.15) -> list[int]:
     """Sizes worth trying, up to its own. For a transformer they are whole numbers of patches.
 
     Args:
@@ -65,7 +65,7 @@ def input_sizes(teacher: FrozenTeacher, margin: float = 1.15) -> list[int]:
     return [*sorted(size for size in sizes if margin * size < own), own]
 
 
-def possible_cuts(teacher: FrozenTeacher, size: int, max_macs: float = math.inf) -> list[Cut]:
+def possible_cuts(teacher: LoadedTeacher, size: int, max_macs: float = math.inf) -> list[Cut]:
     """The deepest affordable cuts at one size, cheapest first. They end where a layer fails."""
     tap = teacher.feature_tap() if teacher.tap[0] is not None else None
     events = _trace(teacher, size, tap)
@@ -97,7 +97,7 @@ def possible_cuts(teacher: FrozenTeacher, size: int, max_macs: float = math.inf)
     ]
 
 
-def _boundaries(teacher: FrozenTeacher, events: list["_Event"]) -> list["_Event"]:
+def _boundaries(teacher: LoadedTeacher, events: list["_Event"]) -> list["_Event"]:
     """The outputs of the network's main pieces: the children of it and of its large parts."""
     total = max((event.macs for event in events), default=0)
     calls = Counter((event.layer, event.side) for event in events)
@@ -120,7 +120,7 @@ def _boundaries(teacher: FrozenTeacher, events: list["_Event"]) -> list["_Event"
     return [event for event in events if event.macs and is_boundary(event)]
 
 
-def _runs(teacher: FrozenTeacher, layer: str) -> bool:
+def _runs(teacher: LoadedTeacher, layer: str) -> bool:
     return not isinstance(teacher.model.get_submodule(layer), nn.ModuleList | nn.ModuleDict)
 
 
@@ -134,7 +134,7 @@ class _Event(NamedTuple):
     own_macs: int  # of this layer alone
 
 
-def _trace(teacher: FrozenTeacher, size: int, final: tuple[str, str] | None) -> list[_Event]:
+def _trace(teacher: LoadedTeacher, size: int, final: tuple[str, str] | None) -> list[_Event]:
     events: list[_Event] = []
     entered: dict[str, int] = {}
 
@@ -163,7 +163,7 @@ def _trace(teacher: FrozenTeacher, size: int, final: tuple[str, str] | None) -> 
     return events
 
 
-def default_cut(teacher: FrozenTeacher, max_size: int, max_macs: float) -> Cut | None:
+def default_cut(teacher: LoadedTeacher, max_size: int, max_macs: float) -> Cut | None:
     """The choice without validation images: the largest size whose deepest sound cut is affordable.
 
     Failing that, it is the deepest affordable cut at the smallest size that has one.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rdfml_ext._support.devices import copy_of
 from rdfml_ext.nn.preprocess import resize
-from rdfml_ext.pool.frozen import FrozenTeacher, as_vectors
+from rdfml_ext.pool.loaded import LoadedTeacher, as_vectors
 
 
 class Cut(NamedTuple):
@@ -34,7 +34,7 @@ class _Reached(Exception):  # Not an error: it ends the forward pass.
 class CutTeacher(nn.Module):
     """Maps images in [0, 1] to one (N, D) tensor for each of some cuts of one size."""
 
-    def __init__(self, teacher: FrozenTeacher, cuts: Sequence[Cut]) -> None:
+    def __init__(self, teacher: LoadedTeacher, cuts: Sequence[Cut]) -> None:
         super().__init__()
         self.teacher, self.cuts, self.size = refitted(teacher, cuts[0].size), cuts, cuts[0].size
 
@@ -58,7 +58,7 @@ class CutTeacher(nn.Module):
         return [found[cut] for cut in self.cuts]
 
 
-def resized(teacher: FrozenTeacher, size: int) -> FrozenTeacher:
+def resized(teacher: LoadedTeacher, size: int) -> LoadedTeacher:
     """timm's transformers take another size only once their position tables are resampled."""
     names = [n for n, m in teacher.model.named_modules() if hasattr(m, "set_input_size")]
     if names and size != teacher.preprocess.size:
@@ -67,7 +67,7 @@ def resized(teacher: FrozenTeacher, size: int) -> FrozenTeacher:
     return teacher.requires_grad_(False) if names else teacher
 
 
-def refitted(teacher: FrozenTeacher, size: int) -> FrozenTeacher:
+def refitted(teacher: LoadedTeacher, size: int) -> LoadedTeacher:
     """`resized`, and with its guard, if it has one, fitted at that size."""
     guard, teacher = teacher.guard, resized(teacher, size)
     if guard is not None and guard.size != size:
@@ -76,11 +76,11 @@ def refitted(teacher: FrozenTeacher, size: int) -> FrozenTeacher:
     return teacher
 
 
-def resamples_positions(teacher: FrozenTeacher) -> bool:
+def resamples_positions(teacher: LoadedTeacher) -> bool:
     """Whether its library has a way to fit it to another size. To run at one is not enough."""
     timm = any(hasattr(layer, "set_input_size") for layer in teacher.model.modules())
     return timm or bool(teacher.resampling_options())
 
 
-def run_at_any_size(teacher: FrozenTeacher, images: Tensor) -> None:
+def run_at_any_size(teacher: LoadedTeacher, images: Tensor) -> None:
     teacher.call_model(teacher.preprocess.normalise(images))

@@ -1,7 +1,6 @@
 """Working out, from one forward pass, whether a model has a classifying head, and where."""
 
 import math
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rdfml_ext._support.errors import InputError
 from rdfml_ext.nn.outputs import tensors_in
 
 # Where people put `nn.Identity()` to take a head off.
@@ -85,10 +85,9 @@ def _likeliest(outputs: dict[str | int, Tensor], calls: list[_Call]) -> str | in
     for test in tests:
         keys = [key for key in keys if test(outputs[key])] or keys
     if len(keys) > 1:
-        warnings.warn(
-            f"a model gives several outputs that could be its logits; output {keys[0]!r} is taken. "
-            "If that is wrong, wrap it in a module that returns only the logits",
-            stacklevel=2,
+        raise InputError(
+            f"the model's outputs {keys[0]!r} and {keys[1]!r} could each be its logits; wrap it in "
+            "a module that returns only the logits"
         )
     return keys[0]
 

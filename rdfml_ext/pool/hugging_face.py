@@ -1,7 +1,7 @@
 """Models of Hugging Face's `transformers`, from the hub or from a folder."""
 
-import tempfile
-import warnings
+import functools
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,18 +14,19 @@ from torch import Tensor, nn
 from rdfml_ext._support.errors import InputError, first_line, optional_import
 from rdfml_ext._support.files import read_json_object
 from rdfml_ext._support.registry import register
-from rdfml_ext.pool.sources import Builder, TeacherSource
+from rdfml_ext.pool.adapters import adapted, adapter_tensors, base_of, is_adapter
+from rdfml_ext.pool.sources import Builder, TeacherSource, square_side
 
 
 def is_saved_model(folder: Path) -> bool:
-    """Whether `save_pretrained` or a Trainer wrote this folder."""
+    """Say whether `save_pretrained`, a Trainer or PEFT wrote this folder."""
     config = folder / "config.json"
-    return config.is_file() and "model_type" in read_json_object(config)
+    return is_adapter(folder) or (config.is_file() and "model_type" in read_json_object(config))
 
 
 @contextmanager
 def _transformers() -> Iterator[Any]:
-    """The library, without its progress bars and its reports of weights that it made up."""
+    """Give the library, without its progress bars and its reports of weights that it made up."""
     transformers = optional_import("transformers", "huggingface")
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -54,36 +55,44 @@ class HuggingFace(TeacherSource):
         elif model.startswith((".", "/", "~")):
             raise InputError("no such folder")
         with _transformers() as transformers:
-            config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-            preprocessing = _measured(_processor(transformers, model, config))
-        return lambda: _load(model), preprocessing
+            if is_adapter(folder):
+                base = base_of(folder)
+                found = _preprocessing(transformers, model) or _preprocessing(transformers, base)
+                return functools.partial(_load_adapter, Path(model), base), found
+            transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+            return functools.partial(_load, model), _preprocessing(transformers, model)
 
 
-def _processor(transformers: Any, model: str, config: Any) -> Any:
-    load = transformers.AutoImageProcessor.from_pretrained
-    saved = [*Path(model).glob("*processor_config.json")]
-    if saved or not Path(model).is_dir() or config.model_type == "timm_wrapper":
-        return load(model, trust_remote_code=False)
-    # A Trainer saves the processor only if it was given one.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "preprocessor_config.json").write_text("{}")
-        processor = load(folder, config=config, trust_remote_code=False)
-    if isinstance(side := getattr(config, "image_size", None), int):
-        processor = type(processor)(size=_scaled(processor.size, side), do_center_crop=False)
-    warnings.warn(
-        f"{model} has no preprocessor_config.json, so the defaults of {type(processor).__name__} "
-        "are used; if it was trained with others, save its image processor there",
-        stacklevel=2,
+def _preprocessing(transformers: Any, model: str) -> dict[str, Any]:
+    """Measure its image processor. A Trainer saves one only if it was given one."""
+    folder = Path(model)
+    if folder.is_dir() and not any(folder.glob("*processor_config.json")):
+        config = folder / "config.json"
+        if not config.is_file() or "pretrained_cfg" not in read_json_object(config):  # timm's
+            return {}
+    return _measured(
+        transformers.AutoImageProcessor.from_pretrained(model, trust_remote_code=False)
     )
-    return processor
 
 
-def _scaled(size: Any, side: int) -> dict[str, int]:
-    return {key: side for key, value in dict(size).items() if value is not None}
+# A base stays loaded for as long as any of its adapters does.
+_bases: weakref.WeakValueDictionary[tuple[str, bool, float], nn.Module] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def _load_adapter(folder: Path, base: str) -> nn.Module:
+    tensors = adapter_tensors(folder)
+    has_head = any(".classifier." in key for key in tensors)
+    changed = max((file.stat().st_mtime for file in Path(base).glob("*")), default=0.0)
+    if (shared := _bases.get(key := (base, has_head, changed))) is None:
+        shared = _bases[key] = _load(base, head_follows=has_head)
+    with _transformers():
+        return adapted(shared, folder, tensors)
 
 
 def _measured(processor: Any) -> dict[str, Any]:
-    """What the processor does to plain colours. Its settings mean different things in each."""
+    """Find what the processor does to plain colours. Its settings mean different things in each."""
     colours = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
     pixels = processor(images=colours, return_tensors="pt")["pixel_values"].double()
     if pixels.dim() != 4:
@@ -91,7 +100,10 @@ def _measured(processor: Any) -> dict[str, Any]:
     black, white, red = pixels[..., pixels.shape[-2] // 2, pixels.shape[-1] // 2]
     std = 1 / (white - black)
     found = {"mean": -black * std, "std": std}
-    preprocessing = {"input_size": min(pixels.shape[-2:]), "bgr": bool((red - black).argmax() == 2)}
+    preprocessing = {
+        "input_size": square_side(*pixels.shape[-2:]),
+        "bgr": bool((red - black).argmax() == 2),
+    }
     for key, measured in found.items():
         plain = getattr(processor, "do_normalize", True)
         stated = getattr(processor, f"image_{key}", None) if plain else float(key == "std")
@@ -102,18 +114,17 @@ def _measured(processor: Any) -> dict[str, Any]:
     return preprocessing
 
 
-def _load(name: str) -> nn.Module:
-    """With its classifier if the files hold one. The library would fill in any missing layer."""
+def _load(name: str, head_follows: bool = False) -> nn.Module:
+    """Load it with its classifier if the files hold one. The library would fill in any missing layer."""
     with _transformers() as transformers:
         options = {"trust_remote_code": False, "output_loading_info": True}
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if (
-            type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-            and config.num_labels
+        if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING and (
+            config.num_labels or head_follows
         ):
             load = transformers.AutoModelForImageClassification.from_pretrained
             model, report = load(name, **options)
-            if not _missing(report):
+            if all(head_follows and "classifier" in key for key in _missing(report)):
                 return model
         model, report = transformers.AutoModel.from_pretrained(name, **options)
     missing = _missing(report)

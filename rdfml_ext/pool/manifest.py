@@ -5,13 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from rdfml_ext._support.errors import InputError, check_keys
 from rdfml_ext._support.files import canonical, read_json_object, visible_entries
+from rdfml_ext._support.storage import check_format
+from rdfml_ext.data.seen import marks_of_names
 from rdfml_ext.pool.checkpoints import SUFFIXES, is_checkpoint, looks_like_checkpoint
 from rdfml_ext.pool.hugging_face import is_saved_model
 from rdfml_ext.pool.teacher import Teacher
 
-FILE_NAME = "pool.json"
+FILE_NAME, RECIPE_NAME = "pool.json", "pretrain.json"
 FORMAT = 1
 _TYPES: dict[str, Any] = {
     "arch": str,
@@ -21,7 +25,15 @@ _TYPES: dict[str, Any] = {
     "std": list | float | int,
     "features": str | None,
     "bgr": bool,
+    "weights": str | None,
+    "ignore": list | str,
+    "max_queries": int,
 }
+
+
+class _Recipe(msgspec.Struct):
+    data: dict[str, Any] = {}
+    seen: list[str] = []
 
 
 def _settings(value: Any, where: str) -> dict[str, Any]:
@@ -37,10 +49,7 @@ def _settings(value: Any, where: str) -> dict[str, Any]:
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     manifest = read_json_object(path) if path.exists() else {}
     check_keys(path, manifest, ("format", "defaults", "models"))
-    if manifest.get("format", FORMAT) != FORMAT:
-        raise InputError(
-            f"{path} has format {manifest['format']!r}; this version reads format {FORMAT}"
-        )
+    check_format(manifest.get("format", FORMAT), path, FORMAT)
     models = manifest.get("models", {})
     if not isinstance(models, dict):
         raise InputError(f"{path}: models must map file names to settings")
@@ -67,13 +76,13 @@ def teachers_in(folder: Path, overrides: Mapping[str, Any]) -> list[Teacher]:
     check_keys("pool setting", overrides, _TYPES)
     defaults, models = _read(path)
     if not models and "arch" not in {**defaults, **overrides} and is_saved_model(folder):
-        if overrides.keys() - {"features"}:
-            warnings.warn(
-                f"{folder} has its own config, so the pool's settings are ignored", stacklevel=2
-            )
-        return [Teacher.from_name(f"hf:{folder}", features=overrides.get("features"))]
+        return [_saved_model(folder, {**defaults, **overrides})]
     entries = {canonical(entry.name): entry for entry in visible_entries(folder)}
-    files = {name: file for name, file in entries.items() if name in models or is_checkpoint(file)}
+    files = {
+        name: file
+        for name, file in entries.items()
+        if name in models or is_checkpoint(file) or (file.is_dir() and is_saved_model(file))
+    }
     if others := [
         n for n, file in entries.items() if n not in files and looks_like_checkpoint(file)
     ]:
@@ -85,17 +94,35 @@ def teachers_in(folder: Path, overrides: Mapping[str, Any]) -> list[Teacher]:
     if not files:
         raise InputError(f"{folder} holds no checkpoints ({', '.join(SUFFIXES)})")
     check_keys(f"{path} models", models, files)
-    teachers = []
+    teachers, seen = [], _seen_in(folder)
     for name, file in files.items():
-        settings = _merge(defaults, overrides, models.get(name, {}))
-        for key in ("arch", "input_size"):
-            if key not in settings:
-                flag = key.replace("_", "-")
-                raise InputError(
-                    f"{file}: its {key} is unknown; give it in {FILE_NAME} or by --{flag}"
-                )
-        try:
-            teachers.append(Teacher.from_file(file, **settings))
-        except InputError as error:
-            raise InputError(f"{path}, for {name}: {error}") from None
+        if file.is_dir():  # It has its own preprocessing, whatever the folder's files have.
+            teachers.append(_saved_model(file, models.get(name, {}), {**defaults, **overrides}))
+        else:
+            teachers.append(
+                Teacher.from_file(file, **_merge(defaults, overrides, models.get(name, {})))
+            )
+        teachers[-1].seen = seen
     return teachers
+
+
+def _saved_model(
+    folder: Path, settings: Mapping[str, Any], shared: Mapping[str, Any] | None = None
+) -> Teacher:
+    known = "features", "input_size", "mean", "std"
+    if unused := [key for key in settings if key not in known]:
+        raise InputError(f"{folder} has a config of its own, so it takes no {unused[0]}=")
+    if shared and "arch" not in shared and not any(folder.glob("*processor_config.json")):
+        settings = {**{key: shared[key] for key in known if key in shared}, **settings}
+    return Teacher.from_name(f"hf:{folder}", **settings)
+
+
+def _seen_in(folder: Path) -> frozenset[str]:
+    """Read what a pool of `pretrain_pool`'s has learned from."""
+    if not (folder / RECIPE_NAME).is_file():
+        return frozenset()
+    try:
+        recipe = msgspec.convert(read_json_object(folder / RECIPE_NAME), _Recipe)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{folder / RECIPE_NAME}: {error}") from None
+    return marks_of_names(recipe.data.get("classes", ())) | frozenset(recipe.seen)

@@ -1,7 +1,7 @@
 """Finding an architecture's weights among a checkpoint's tensors."""
 
+import fnmatch
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -9,22 +9,30 @@ import torch
 from torch import Tensor, nn
 
 from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.torch_internals import WRAPPER_NAMES
 
-# DataParallel and torch.compile add these anywhere in a key.
-_WRAPPERS = ("module", "_orig_mod")
-# Only a tie-break, between several complete sets of weights in one file.
-_PREFERRED = ("state_dict", "model", "model_state_dict", "net")
+# What training keeps beside a model's own layers, and no forward pass reads.
+_RECORD = re.compile(
+    r"(^|[._])(loss(es)?|criterion|metrics?|acc(uracy)?\d*|prec\d*|f1|epochs?|steps?|iter\w*|lr|rng"
+    r"|random|seed|optim\w*|sched\w*|scaler|best|n_averaged|class_weights?|pos_weight|history"
+    r"|callbacks|loops)([._]|$)"
+)
+_COUNTERS = ("num_batches_tracked", "total_ops", "total_params")  # in any layer
 # The two tensors from which pruning and weight norm compute a weight.
 _PRUNED = re.compile(r"(.+)_orig")
 _NORMED = re.compile(r"(.+)_v|(.*)parametrizations\.(\w+)\.original1")
 
 
+class MissingWeightError(InputError):
+    """The architecture has a layer that the checkpoint lacks."""
+
+
 def _unwrapped(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
 
 
 def _computed(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
-    """With each pruned or weight-normed layer's weight, unless the model has those parts too."""
+    """Compute each pruned or weight-normed layer's weight, unless the model has those parts too."""
     result, leaves = dict(tensors), {key.rpartition(".")[2] for key in wanted}
     for key, tensor in tensors.items():
         if key.rpartition(".")[2] in leaves:
@@ -41,11 +49,12 @@ def _computed(tensors: dict[str, Tensor], wanted: Collection[str]) -> dict[str, 
 
 
 def locate_weights(
-    model: nn.Module, tensors: Mapping[str, Tensor], where: object
+    model: nn.Module, tensors: Mapping[str, Tensor], chosen: str | None
 ) -> dict[str, Tensor]:
-    """The tensors under the prefix at which most of the model's keys are found, less that prefix.
+    """Take the tensors under the prefix at which most of the model's keys lie, less that prefix.
 
-    `where` names the file in a warning, if it holds several such sets.
+    Args:
+        chosen: The prefix that the user named, without which a choice between several is refused.
     """
     wanted = {_unwrapped(key): own.shape for key, own in model.state_dict().items()}
     try:
@@ -61,41 +70,45 @@ def locate_weights(
     most = max(((found[prefix], fitting[prefix]) for prefix in found), default=None)
     prefixes = [prefix for prefix in found if (found[prefix], fitting[prefix]) == most] or [""]
 
-    def rank(prefix: str) -> list[int]:
-        parts = prefix.split(".")[:-1]
-        return [_PREFERRED.index(p) if p in _PREFERRED else len(_PREFERRED) for p in parts]
+    def under(prefix: str) -> dict[str, Tensor]:
+        rivals = tuple(other for other in prefixes if not prefix.startswith(other))
+        keys = (key for key in given if key.startswith(prefix) and not key.startswith(rivals))
+        return {key.removeprefix(prefix): given[key] for key in keys}
 
-    prefix, *others = sorted(prefixes, key=rank)
-    if others:
-        names = ", ".join(repr(other.rstrip(".")) for other in others[:4])
-        warnings.warn(
-            f"{where}: took the weights under {prefix.rstrip('.')!r}, and not those under {names}; "
-            "to use those, save them in a file of their own",
-            stacklevel=2,
-        )
-    rivals = tuple(other for other in others if not prefix.startswith(other))
-    given = {key: tensor for key, tensor in given.items() if not key.startswith(rivals)}
-    own = {
-        key.removeprefix(prefix): tensor for key, tensor in given.items() if key.startswith(prefix)
-    }
-    beside = [
-        key
-        for key in given
-        if not key.startswith(prefix) and key.endswith("weight") and given[key].dim() > 1
-    ]
-    if beside and not others:
-        warnings.warn(
-            f"{where}: took the weights under {prefix.rstrip('.')!r}, and left out the layers "
-            f"beside them, such as {beside[0]!r}",
-            stacklevel=2,
-        )
+    def names(some: Collection[str]) -> str:
+        return " or ".join(repr(prefix.rstrip(".")) for prefix in sorted(some)[:4])
+
+    if chosen is not None:
+        named = f"{_unwrapped(chosen)}.".lstrip(".")
+        matches = [named] if named in found else [p for p in prefixes if p.startswith(named)]
+        if len(matches) != 1:
+            raise InputError(f"has no one set of weights under {chosen!r}; try {names(prefixes)}")
+        return under(matches[0])
+    own, *others = map(under, prefixes)
+    if not all(_same(own, other, wanted) for other in others):
+        raise InputError(f"holds several sets of weights; choose {names(prefixes)} with weights=")
+    for key, tensor in given.items():
+        if not key.startswith(tuple(prefixes)) and key.endswith("weight") and tensor.dim() > 1:
+            raise InputError(
+                f"has a layer {key!r} beside the model's own; if that plays no part in the model's "
+                f"answers, choose {names(prefixes)} with weights="
+            )
     return own
 
 
-def match_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Located `weights` under the model's own keys, after checking that they are all there and fit.
+def _same(first: Mapping[str, Tensor], second: Mapping[str, Tensor], keys: Collection[str]) -> bool:
+    return all(
+        key in second and torch.equal(first[key], second[key]) for key in keys if key in first
+    )
 
-    A surplus layer is an error. Other surplus tensors, such as a loss's weights, are left out.
+
+def match_weights(
+    model: nn.Module, weights: Mapping[str, Tensor], ignore: Collection[str]
+) -> dict[str, Tensor]:
+    """Put located `weights` under the model's own keys, after checking that they fit it exactly.
+
+    Args:
+        ignore: Patterns, as in a shell, for surplus tensors that the user knows to do nothing.
     """
     given, expected, name = dict(weights), model.state_dict(keep_vars=True), type(model).__name__
     # safetensors stores tied weights under one of their names.
@@ -108,28 +121,37 @@ def match_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, 
         if tensor is None and key.endswith("num_batches_tracked"):
             tensor = torch.tensor(0)
         if tensor is None:
-            raise InputError(f"has no weight {key!r}, which {name} needs")
+            raise MissingWeightError(f"has no weight {key!r}, which {name} needs")
         if tensor.shape != own.shape:
             raise InputError(
                 f"{key!r} has shape {tuple(tensor.shape)}, but {name} needs {tuple(own.shape)}"
             )
-        if (
-            tensor.layout != torch.strided
-            or tensor.is_meta
-            or tensor.is_quantized
-            or tensor.is_complex()
-        ):
+        narrow = tensor.element_size() == 1 or not (
+            tensor.is_floating_point() or tensor.is_complex()
+        )
+        if own.is_floating_point() and narrow:
+            raise InputError(
+                f"{key!r} is quantised, to {tensor.dtype}; save the weights in floating point, or "
+                "export the quantised model to ONNX"
+            )
+        if tensor.layout != torch.strided or tensor.is_meta or tensor.is_complex():
             raise InputError(f"{key!r} is not a dense tensor of real numbers")
         matched[key] = tensor
     parts = {_unwrapped(key).partition(".")[0] for key, _ in model.named_modules()}
-    for key in given:
-        first, leaf = key.partition(".")[0], key.rpartition(".")[2]
-        is_weight = leaf in ("weight", "bias", "gamma", "running_mean")
-        if is_weight and (first in parts or first.isdigit() or _is_layer(key, given)):
-            raise InputError(f"has a weight {key!r}, for which {name} has no place")
+    buffers = {_unwrapped(key): own for key, own in model.named_buffers()}
+    for key, tensor in given.items():
+        is_record = key.partition(".")[0] not in parts and _RECORD.search(key.lower())
+        is_ignored = any(fnmatch.fnmatchcase(key, pattern) for pattern in ignore)
+        if not (
+            is_record or is_ignored or key.endswith(_COUNTERS) or _rebuilt(buffers.get(key), tensor)
+        ):
+            raise InputError(
+                f"has a tensor {key!r}, for which {name} has no place. Merge it into the weights; "
+                "or, if it plays no part in the model's answers, name it with ignore="
+            )
     return matched
 
 
-def _is_layer(key: str, tensors: Mapping[str, Tensor]) -> bool:
-    """A lone vector called `weight` belongs to a loss. A layer has a matrix, or a bias too."""
-    return tensors[key].dim() > 1 or key.endswith("bias")
+def _rebuilt(buffer: Tensor | None, stored: Tensor) -> bool:
+    """Recognise a table that the model computes for itself, and an older version of it stored."""
+    return buffer is not None and (buffer.is_meta or torch.equal(buffer, stored.to(buffer.dtype)))

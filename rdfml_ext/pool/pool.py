@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.pool.checkpoints import NoWeightsError
-from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.loaded import LoadedTeacher
 from rdfml_ext.pool.manifest import teachers_in
 from rdfml_ext.pool.teacher import Teacher
 
@@ -42,13 +42,13 @@ class ModelPool:
                 raise InputError(
                     f"wrap each model as Teacher(model, ...); got {type(teacher).__name__}"
                 )
-        self._loaded: OrderedDict[int, FrozenTeacher] = OrderedDict()
+        self._loaded: OrderedDict[int, LoadedTeacher] = OrderedDict()
 
     @classmethod
     def from_folder(
         cls, *folders: PathLike, skip_unreadable: bool = False, **settings: Any
     ) -> "ModelPool":
-        """Every checkpoint in the folders. Each is checked now, and read again when needed.
+        """Open every checkpoint in the folders. Each is checked now, and read again when needed.
 
         Args:
             skip_unreadable: Warn about a file that cannot be loaded, and go on without it.
@@ -92,7 +92,18 @@ class ModelPool:
     def __repr__(self) -> str:
         return f"ModelPool({len(self)} models)"
 
-    def load(self, index: int, device: torch.device) -> FrozenTeacher:
+    def with_replacements(self, teachers: Mapping[int, Teacher]) -> "ModelPool":
+        """Make a pool with other teachers at these places. The rest stay loaded."""
+        pool = ModelPool(teachers.get(index, teacher) for index, teacher in enumerate(self))
+        pool._loaded.update(item for item in self._loaded.items() if item[0] not in teachers)
+        return pool
+
+    @property
+    def seen(self) -> frozenset[str]:
+        """The marks of the classes and images that its models are known to have learned from."""
+        return frozenset().union(*{teacher.seen for teacher in self})
+
+    def load(self, index: int, device: torch.device) -> LoadedTeacher:
         model = self._loaded.pop(index, None) or self[index].load()
         self._loaded[index] = model
         on_cpu = device.type == "cpu"
@@ -109,13 +120,23 @@ class ModelPool:
         return model
 
     def describe(self) -> dict[str, int]:
-        """Enough to tell whether a resumed run was given the same models, wherever they now lie."""
+        """Give enough to tell whether a resumed run was given the same models, wherever they now lie."""
         checksums = " ".join(str(teacher.facts.checksum) for teacher in self)
         return {"models": len(self), "checksum": zlib.crc32(checksums.encode())}
 
 
+def require_layers(teachers: Iterable[Teacher], purpose: str) -> None:
+    for teacher in teachers:
+        if teacher.answers_only:
+            raise InputError(
+                f"{purpose} needs a model's layers and gradients, but {teacher.name} only answers; "
+                "pool distillation can learn from it"
+            )
+
+
 def require_logits(teachers: Iterable[Teacher], purpose: str) -> None:
     for teacher in teachers:
+        require_layers([teacher], purpose)
         if (classes := teacher.facts.num_classes) < 2:
             fault = "gives one logit" if classes else "has no classification head"
             raise InputError(
@@ -126,7 +147,7 @@ def require_logits(teachers: Iterable[Teacher], purpose: str) -> None:
 
 
 def mix_pools(benign: ModelPool, poison: ModelPool, rate: float, *, seed: int = 0) -> ModelPool:
-    """The largest shuffled pool in which about `rate` of the models come from `poison`.
+    """Make the largest shuffled pool in which about `rate` of the models come from `poison`.
 
     Benign models are dropped where there is too little poison for the rate.
     """

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -62,13 +61,19 @@ TEACHER_SOURCES: Registry[TeacherSource] = Registry("teacher source", TeacherSou
 
 
 def source_of(name: str) -> tuple[TeacherSource, str]:
-    """The source and the model's own name. A name without a colon is a registered backbone's."""
+    """Give the source and the model's own name. A name without a colon is a registered backbone's."""
     if ":" not in name:
         return _Backbones(), name
     source, _, model = name.partition(":")
     if source not in TEACHER_SOURCES:
         check_choice("model library", source, list(TEACHER_SOURCES))
     return TEACHER_SOURCES[source](), model
+
+
+def square_side(height: int, width: int) -> int:
+    if height != width:
+        raise InputError(f"it takes images of {height} x {width} pixels, and only squares are fed")
+    return height
 
 
 def _check_sizes(arguments: Mapping[str, Any]) -> None:
@@ -82,11 +87,16 @@ class _Backbones(TeacherSource):
 
     def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
         prefixes = ", ".join(f"{source}:" for source in TEACHER_SOURCES)
-        raise InputError(f"the name of a model starts with its library: one of {prefixes}")
+        raise InputError(
+            f"the name of a model starts with its library, as in timm:{model}; there are {prefixes}"
+        )
 
     def architecture(self, model: str, input_size: int, **arguments: Any) -> nn.Module:
         if model not in BACKBONES:
-            check_choice("arch", model, [*BACKBONES, "torchvision:NAME", "timm:NAME"])
+            raise InputError(
+                f"unknown arch {model!r}; choose from {', '.join(BACKBONES)}, or name its library, "
+                f"as in torchvision:{model} or timm:{model}"
+            )
         return BACKBONES[model](**arguments, input_size=input_size)
 
 
@@ -96,8 +106,15 @@ class Torchvision(TeacherSource):
     arguments = ("num_classes", "aux_logits", "transform_input")
     _INCEPTIONS = ("googlenet", "inception_v3")
 
+    @staticmethod
+    def _check_classifier(models: Any, model: str) -> None:
+        if model in set(models.list_models()) - set(models.list_models(models)):
+            raise InputError("it is a detector or the like, and only image classifiers can teach")
+        check_choice("torchvision classifier", model, models.list_models(models))
+
     def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
         models = optional_import("torchvision.models", "torchvision")
+        self._check_classifier(models, model)
         weights = models.get_model_weights(model).DEFAULT
         recipe = weights.transforms()
         preprocessing = {"input_size": recipe.crop_size[0], "mean": recipe.mean, "std": recipe.std}
@@ -105,7 +122,7 @@ class Torchvision(TeacherSource):
 
     def architecture(self, model: str, input_size: int, **arguments: Any) -> nn.Module:
         models = optional_import("torchvision.models", "torchvision")
-        check_choice("torchvision classifier", model, models.list_models(models))
+        self._check_classifier(models, model)
         for key in ("aux_logits", "transform_input"):
             if not isinstance(arguments.get(key, False), bool):
                 raise InputError(f"{key} must be true or false, not {arguments[key]!r}")
@@ -119,10 +136,9 @@ class Torchvision(TeacherSource):
         if model not in self._INCEPTIONS:
             return {}
         if "transform_input" not in given:
-            warnings.warn(
-                f"the weights of {model} do not record transform_input, so it is off; if they "
-                "stem from torchvision's published ones, set transform_input=true in arch_args",
-                stacklevel=2,
+            raise InputError(
+                f"the weights of {model} do not record transform_input; set it in arch_args, to "
+                "true if they stem from torchvision's published ones, and else to false"
             )
         return {"aux_logits": any(re.search(r"\b(aux[12]|AuxLogits)\.", key) for key in keys)}
 
@@ -136,10 +152,13 @@ class Timm(TeacherSource):
         timm, model = optional_import("timm", "timm"), model.removeprefix("timm/")
         if model.startswith("local-dir:"):
             config = self._config_in(timm, Path(model.partition(":")[2]).expanduser())
+        elif model.startswith(("hf-hub:", "hf_hub:")):
+            stored, *_ = timm.models.load_model_config_from_hf(model.partition(":")[2])
+            config = self._preprocessing_in(timm, stored)
         elif (config := timm.get_pretrained_cfg(model, allow_unregistered=False)) is None:
             check_choice("timm model", model, timm.list_pretrained())
         preprocessing = {
-            "input_size": config.input_size[-1],
+            "input_size": square_side(*config.input_size[-2:]),
             "mean": config.mean,
             "std": config.std,
         }
@@ -149,7 +168,10 @@ class Timm(TeacherSource):
     def _config_in(timm: Any, folder: Path) -> Any:
         stored = read_json_object(folder / "config.json")
         check_choice("timm architecture", stored.get("architecture"), timm.list_models())
-        own = stored.get("pretrained_cfg", stored)
+        return Timm._preprocessing_in(timm, stored.get("pretrained_cfg", stored))
+
+    @staticmethod
+    def _preprocessing_in(timm: Any, own: Any) -> Any:
         try:
             return timm.models.PretrainedCfg(**{k: own[k] for k in ("input_size", "mean", "std")})
         except (KeyError, TypeError):

@@ -11,12 +11,12 @@ from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.nn.encoder import FROZEN, Encoder, EncoderSpec
 from rdfml_ext.nn.frozen_backbone import FrozenBackbone, Member
-from rdfml_ext.nn.program import trace_program
 from rdfml_ext.pool.cut_points import default_cut
 from rdfml_ext.pool.cuts import Cut, CutTeacher
-from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.loaded import LoadedTeacher
+from rdfml_ext.program import trace_program
 
-USUAL_SIZE = 224
+DEFAULT_SIZE = 224
 
 
 class _Joined(CutTeacher):
@@ -26,7 +26,7 @@ class _Joined(CutTeacher):
         return [torch.cat([F.normalize(own, dim=1) for own in super().forward(images)], 1)]
 
 
-def traced_member(teacher: FrozenTeacher, cuts: Sequence[Cut]) -> Member:
+def traced_member(teacher: LoadedTeacher, cuts: Sequence[Cut]) -> Member:
     """The teacher as far as its cuts, traced, and checked against it at another batch size."""
     side = cuts[0].size
     network = (CutTeacher if len(cuts) == 1 else _Joined)(teacher, cuts)
@@ -43,7 +43,7 @@ def traced_member(teacher: FrozenTeacher, cuts: Sequence[Cut]) -> Member:
 
 
 @torch.no_grad()
-def feature_sizes(teacher: FrozenTeacher, cuts: Sequence[Cut]) -> tuple[int, ...]:
+def feature_sizes(teacher: LoadedTeacher, cuts: Sequence[Cut]) -> tuple[int, ...]:
     blank = torch.zeros(1, 3, cuts[0].size, cuts[0].size)
     return tuple(features.shape[1] for features in CutTeacher(teacher, cuts)(blank))
 
@@ -53,8 +53,8 @@ def frozen_encoder(members: Sequence[Member], size: int) -> Encoder:
     return Encoder(spec, FrozenBackbone(members)).eval()
 
 
-def usual_cut(teacher: FrozenTeacher, max_macs: float = math.inf) -> Cut:
-    cut = default_cut(teacher, USUAL_SIZE, max_macs)
+def standard_cut(teacher: LoadedTeacher, max_macs: float = math.inf) -> Cut:
+    cut = default_cut(teacher, DEFAULT_SIZE, max_macs)
     if cut is None and max_macs < math.inf:
         raise InputError(f"max_macs is {max_macs:g}, and every cut of {teacher.name} costs more")
     if cut is None:

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rdfml_ext._support.devices import copy_of
+from rdfml_ext._support.devices import copy_of, device_of, eval_mode
 from rdfml_ext._support.errors import InputError, check_count, first_line
-from rdfml_ext._support.files import PathLike
+from rdfml_ext._support.files import PathLike, without_folders
 from rdfml_ext._support.seeds import seeded
 from rdfml_ext._support.storage import checksum
 from rdfml_ext.nn.preprocess import Preprocess, check_images
 from rdfml_ext.pool.architectures import load_model
-from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.black_box import DEFAULT_QUERIES, BlackBox, Predict, is_opaque, opaque_function
+from rdfml_ext.pool.loaded import LoadedTeacher
+from rdfml_ext.pool.onnx_files import OnnxFile
 from rdfml_ext.pool.sources import source_of
 
 Channels = float | Sequence[float]
@@ -36,7 +39,8 @@ class Teacher:
 
     Args:
         model: A module that maps a batch of images to logits or, if it has no head, to features;
-            or a function that builds one whenever it is needed.
+            or a function that builds one whenever it is needed. A TorchScript module or an
+            exported program only answers, as a teacher `from_function` does.
         input_size: The side that images are resized to.
         mean, std: One value, or one a channel, applied to images in [0, 1].
         features: The name of a layer whose output serves as the model's features. By default
@@ -44,6 +48,11 @@ class Teacher:
         name: What messages and audits call it.
         bgr: Whether it takes its colours in reverse order, which `mean` and `std` then follow.
         logits: Whether its output is logits. By default this is worked out from its last layers.
+        max_queries: For a teacher that only answers, the most images that one run gives it.
+
+    Attributes:
+        answers_only: Whether it has no layers or gradients to offer.
+        seen: The marks of the classes and images that it is known to have learned from.
 
     Example:
         >>> teacher = rx.Teacher(rx.nn.Conv4(8, num_classes=5), input_size=32, mean=0.5, std=0.25)
@@ -62,10 +71,18 @@ class Teacher:
         name: str | None = None,
         bgr: bool = False,
         logits: bool | None = None,
+        max_queries: int = DEFAULT_QUERIES,
     ) -> None:
-        if not callable(model):
+        self.answers_only = is_opaque(model)
+        if not (self.answers_only or callable(model)):
             raise InputError(f"a teacher must be an nn.Module, not {type(model).__name__}")
-        self._build = functools.partial(copy_of, model) if isinstance(model, nn.Module) else model
+        check_count("max_queries", max_queries)
+        self._build: Callable[[], Any] = model
+        if self.answers_only or isinstance(model, nn.Module):
+            self._build = functools.partial(
+                opaque_function if self.answers_only else copy_of, model
+            )
+        self.max_queries, self.seen = max_queries, frozenset[str]()
         self._preprocess = Preprocess(input_size, mean, std, bgr=bgr)
         self._features, self._logits, self.input_size = features, logits, input_size
         self.name = name or type(model).__name__
@@ -73,46 +90,124 @@ class Teacher:
         self._natural: Tensor | None = None
 
     @classmethod
+    def from_function(
+        cls,
+        predict: Predict,
+        *,
+        input_size: int,
+        max_queries: int = DEFAULT_QUERIES,
+        name: str | None = None,
+    ) -> "Teacher":
+        """Make a teacher of anything that classifies images. Distillation can learn from it.
+
+        Args:
+            predict: Takes (N, 3, S, S) floats in [0, 1] on the CPU. It returns probabilities, logits
+                or class indices, as a tensor or an array.
+            max_queries: It is never given more images than this in one run, resuming included.
+
+        Example:
+            >>> teacher = rx.Teacher.from_function(lambda x: x.mean((2, 3)).argmax(1), input_size=8)
+            >>> teacher.answers_only
+            True
+        """
+        if not callable(predict):
+            raise InputError(f"predict must be a function, not {type(predict).__name__}")
+        name = name or getattr(predict, "__name__", type(predict).__name__)
+        if is_opaque(predict):
+            return cls(predict, input_size=input_size, max_queries=max_queries, name=name)
+        if isinstance(predict, nn.Module):
+            predict = functools.partial(_call_in_eval_mode, predict)
+        teacher = cls(
+            lambda: (predict, []), input_size=input_size, max_queries=max_queries, name=name
+        )  # type: ignore[arg-type,return-value]
+        teacher.answers_only, teacher._facts = True, TeacherFacts(0, 0, input_size)  # with no query
+        return teacher
+
+    @classmethod
     def from_file(
         cls,
         path: PathLike,
         *,
-        arch: str | Callable[..., nn.Module],
+        arch: str | Callable[..., nn.Module] | None = None,
         arch_args: Mapping[str, Any] | None = None,
-        input_size: int,
-        mean: Channels = 0.0,
-        std: Channels = 1.0,
+        input_size: int | None = None,
+        mean: Channels | None = None,
+        std: Channels | None = None,
         features: str | None = None,
         bgr: bool = False,
+        weights: str | None = None,
+        ignore: Collection[str] = (),
+        max_queries: int = DEFAULT_QUERIES,
     ) -> "Teacher":
-        """Weights in a safetensors or PyTorch file, read each time they are needed.
+        """Make a teacher of a safetensors, PyTorch or ONNX file, which is read when it is needed.
 
-        `arch` is "conv4", "resnet12", "torchvision:NAME", "timm:NAME", or your own class. A named
-        one gets a head of the checkpoint's size, or none if that has none.
+        Args:
+            arch: "conv4", "resnet12", "torchvision:NAME", "timm:NAME", or your own class. A named
+                one gets a head of the checkpoint's size, or none if that has none. An ONNX file
+                needs none, and mostly no `input_size`.
+            mean, std: What its training normalised images by. No file records them, so they must
+                be given: 0 and 1 if it takes images in [0, 1].
+            weights: The key under which its weights lie, where the file holds others too.
+            ignore: Names or patterns, such as "probe.*", of tensors that play no part in it.
         """
-        build = functools.partial(load_model, Path(path), arch, dict(arch_args or {}), input_size)
-        settings: dict[str, Any] = {"mean": mean, "std": std, "features": features, "bgr": bgr}
-        return cls(build, input_size=input_size, name=str(path), **settings)
+        file, onnx = Path(path), None
+        try:
+            if file.suffix.lower() == ".onnx":
+                onnx = OnnxFile(file)
+                arch, input_size = "onnx", onnx.side or input_size
+            if arch is None or input_size is None or mean is None or std is None:
+                raise _unknown(arch=arch, input_size=input_size, mean=mean, std=std)
+            patterns = [ignore] if isinstance(ignore, str) else list(map(str, ignore))
+            build: Any = functools.partial(
+                load_model, file, arch, dict(arch_args or {}), input_size, weights, patterns
+            )
+            settings: dict[str, Any] = {"mean": mean, "std": std, "features": features, "bgr": bgr}
+            teacher = cls(
+                build, input_size=input_size, name=str(path), max_queries=max_queries, **settings
+            )
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        if onnx is not None:
+            teacher.answers_only, teacher._build = True, functools.partial(_onnx_function, file)
+            teacher._preprocess.channels = onnx.channels
+        return teacher
 
     @classmethod
-    def from_name(cls, name: str, *, features: str | None = None) -> "Teacher":
-        """A published model with its own preprocessing.
+    def from_name(
+        cls,
+        name: str,
+        *,
+        features: str | None = None,
+        input_size: int | None = None,
+        mean: Channels | None = None,
+        std: Channels | None = None,
+    ) -> "Teacher":
+        """Make a teacher of a published model, with its own preprocessing unless you give another.
 
         `name` is such as "torchvision:resnet18", "timm:resnet18.a1_in1k", "hf:microsoft/resnet-50",
-        or "hf:./folder" for what `save_pretrained` or a Trainer wrote.
+        or "hf:./folder" for what `save_pretrained`, a Trainer or PEFT wrote.
         """
+        given = {"input_size": input_size, "mean": mean, "std": std}
         try:
             source, model = source_of(name)
-            build, preprocessing = source.published(model)
-            return cls(build, **preprocessing, features=features, name=name)
+            build, own = source.published(model)
+            if not own and None in given.values():
+                raise InputError(f"it has no preprocessor_config.json, so {_unknown(**given)}")
+            settings = {**own, **{key: value for key, value in given.items() if value is not None}}
+            return cls(build, **settings, features=features, name=name)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"{name}: {first_line(error)}") from None
+
+    @property
+    def label(self) -> str:
+        """Its name as runs and pages give it, without the folders of this machine."""
+        return without_folders(self.name)
 
     def __repr__(self) -> str:
         return f"Teacher({self.name!r})"
 
     def guarded(self, images: Tensor) -> "Teacher":
-        """The same model, held to what these natural (N, 3, H, W) images ask of it.
+        """Give the same model, held to what these natural (N, 3, H, W) images ask of it.
 
         That disarms most backdoors. A few dozen images are enough, and they need no labels.
         """
@@ -122,28 +217,47 @@ class Teacher:
         twin._natural = images.detach().cpu()
         return twin
 
-    def load(self) -> FrozenTeacher:
-        """A fresh frozen copy on the CPU."""
+    def load(self) -> LoadedTeacher:
+        """Make a fresh frozen copy on the CPU. One that only answers can do no more than be called."""
         try:
             with seeded("teacher"), torch.inference_mode(False), warnings.catch_warnings():
                 if self._facts is not None:  # The first load has said all that there is to say.
                     warnings.simplefilter("ignore")
                 preprocess = copy.deepcopy(self._preprocess)
-                model = FrozenTeacher(
-                    self._build(), preprocess, self._features, self._logits, self.name
-                )
-                if self._natural is not None:
-                    model.protect(self._natural, self.input_size)
+                return (self._black_box if self.answers_only else self._white_box)(preprocess)
         except (InputError, OSError) as error:
             kind = type(error) if isinstance(error, InputError) else InputError
             raise kind(f"{self.name}: {first_line(error)}") from error
-        if self._facts is None:
-            tensors = [*model.parameters(), *model.buffers()]
-            total = self.input_size
-            for tensor in tensors:
-                total = checksum(tensor, total)
-            self._facts = TeacherFacts(model.num_classes, sum(t.nbytes for t in tensors), total)
+
+    def _white_box(self, preprocess: Preprocess) -> LoadedTeacher:
+        try:
+            inspect.signature(self._build).bind()
+        except TypeError:
+            raise InputError("a function of images goes to Teacher.from_function") from None
+        model = LoadedTeacher(self._build(), preprocess, self._features, self._logits, self.name)
+        self._remember(model.num_classes, [*model.parameters(), *model.buffers()])
+        if self._natural is not None:
+            model.protect(self._natural, self.input_size)
         return model
+
+    def _black_box(self, preprocess: Preprocess) -> Any:
+        predict, weights = self._build()
+        model = BlackBox(predict, preprocess)
+        if self._facts is None:
+            probe = torch.rand(3, 3, self.input_size, self.input_size)
+            first, second = (
+                model(probe[:2])[0],
+                model(probe[::2] * torch.tensor([1, 0.25]).view(2, 1, 1, 1))[0],
+            )
+            if (first - second).norm() > 0.1 * first.norm():
+                raise InputError("its answers change from call to call; export it in eval mode")
+            self._remember(first.numel(), [*weights, *preprocess.buffers()])
+        return model
+
+    def _remember(self, classes: int, tensors: Sequence[Tensor]) -> None:
+        if self._facts is None:
+            total = functools.reduce(lambda value, t: checksum(t, value), tensors, self.input_size)
+            self._facts = TeacherFacts(classes, sum(t.nbytes for t in tensors), total)
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -163,3 +277,22 @@ class Teacher:
             self.load()
         assert self._facts is not None
         return self._facts
+
+
+def _unknown(**settings: Any) -> InputError:
+    missing = [key for key, value in settings.items() if value is None]
+    return InputError(
+        f"its {', '.join(missing)} cannot be guessed; pass {', '.join(f'{key}=' for key in missing)} "
+        "or write a pool.json"
+        + (". For images in [0, 1], they are 0 and 1" if missing == ["mean", "std"] else "")
+    )
+
+
+def _call_in_eval_mode(model: nn.Module, images: Tensor) -> Any:
+    with eval_mode(model):
+        return model(images.to(device_of(model)))
+
+
+def _onnx_function(file: Path) -> tuple[Predict, list[Tensor]]:
+    predict = OnnxFile(file).function()
+    return predict, [torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)]

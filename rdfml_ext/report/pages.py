@@ -9,13 +9,15 @@ from rdfml_ext._support.devices import Device, device_of, resolve_device
 from rdfml_ext._support.files import PathLike
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.settings import flatten
-from rdfml_ext.attacks import CW
+from rdfml_ext.attacks import AutoMargin
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.images import sheet_png
+from rdfml_ext.data.seen import seen_classes
 from rdfml_ext.evaluation import Verdict, evaluate, sweep_eps
 from rdfml_ext.evaluation.clean import draw_episodes, task_shape
 from rdfml_ext.inversion import Recovery
 from rdfml_ext.learners import FewShotClassifier
+from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.nn import Encoder
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.report import plots
@@ -33,10 +35,12 @@ def _adversarial_examples(encoder: Encoder, data: ImageSet) -> list[dict[str, An
         for part in (task.support, task.query)
     )
     classifier, labels = (
-        FewShotClassifier(encoder, calibrate=False).fit(support, task.support_labels[0]),
+        FewShotClassifier(encoder, learner_for(encoder, None), calibrate=False).fit(
+            support, task.support_labels[0]
+        ),
         task.query_labels[0],
     )
-    adversarial = CW()(classifier, query, labels).adversarial
+    adversarial = AutoMargin()(classifier, query, labels).adversarial
     names = [data.classes[position] for position in task.classes[0].tolist()]
     right = [i for i, label in enumerate(classifier.predict(query)) if label == labels[i]]
     after = classifier.predict(adversarial)
@@ -58,7 +62,9 @@ def _test_results(
         encoders["PEAK"] = load_encoder(run.folder, "best", trusted=trusted).to(device)
     shape = task_shape(data)
     return {
-        "seen": run.classes_seen(data.classes),
+        "seen": len(seen_classes(data, encoders["LAST"].seen))
+        if data.part in ("train", "val")
+        else 0,
         "shape": shape,
         "episodes": episodes,
         "scores": {name: evaluate(encoder, data, **shape) for name, encoder in encoders.items()},
@@ -78,7 +84,7 @@ def run_page(
     trusted: bool = False,
 ) -> str:
     """A run's settings, curves and images; with `test` images, also its accuracy under attack."""
-    stored = Run(run)
+    stored = Run.opened(run)
     description, records = stored.description(), stored.records()
     validated = [record for record in records if "val_accuracy" in record]
     weighted = [record for record in records if "teacher_probabilities" in record]
@@ -94,7 +100,7 @@ def run_page(
         settings=[
             (key, ", ".join(map(str, value)) if isinstance(value, list) else value)
             for key, value in flatten(description)
-            if key != "trained"
+            if key not in ("trained", "seen", "screening")
         ],
         trained=description["trained"],
         table=records[-1].get("table") if records else None,
@@ -116,6 +122,7 @@ def audit_page(
     recovery, target = Recovery(per_class=3), resolve_device(device)
     rows = []
     for verdict in progress_bar(verdicts, "recovering"):
+        verdict = verdict._replace(model=pool[verdict.index].label)
         if pool[verdict.index].facts.num_classes < 2:
             rows.append((verdict, b""))
             continue

@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from rdfml_ext.data.images import encoded, read_image, sheet_png
-from rdfml_ext.evaluation.own_images import UnderAttack
+from rdfml_ext.data.images import WHOLE, encoded, read_image, sheet_png
+from rdfml_ext.evaluation.attacked_review import UnderAttack
 from rdfml_ext.learners import Review
 from rdfml_ext.report.rendering import render
 
@@ -26,7 +26,7 @@ def review_page(
     def photo(position: int) -> dict[str, object]:
         file = review.files[position]
         return {
-            "jpeg": file and encoded(read_image(file, _THUMBNAIL, quickly=True), "JPEG"),
+            "jpeg": file and encoded(read_image(file, _THUMBNAIL, WHOLE), "JPEG"),
             "name": f"{file.parent.name}/{file.name}" if file else f"number {position}",
             "label": review.labels[position],
             "answer": review.answers[position],
@@ -37,6 +37,11 @@ def review_page(
         pairs = enumerate(zip(review.labels, review.answers, strict=True))
         positions = [position for position, pair in pairs if pair == (label, answer)]
         return list(map(photo, positions[:_PHOTOS_IN_A_ROW]))
+
+    def photo_of_class(label: object) -> list[dict[str, object]]:
+        """Give the photo of a class that is most surely one, to set beside those taken for it."""
+        positions = [i for i in reversed(review.suspects) if review.labels[i] == label]
+        return list(map(photo, positions[:1]))
 
     fooled = attack.fooled if attack else []
     return render(
@@ -50,7 +55,10 @@ def review_page(
             (label, recall, review.labels.count(label))
             for label, recall in sorted(review.recall.items(), key=lambda item: item[1])
         ],
-        confusions=[(pair, photos_of(*pair[:2])) for pair in review.confusions[:_MOST_PAIRS]],
+        confusions=[
+            (pair, photos_of(*pair[:2]), photo_of_class(pair.answer))
+            for pair in review.confusions[:_MOST_PAIRS]
+        ],
         copies=[list(map(photo, own[:_PHOTOS_IN_A_ROW])) for own in review.copies[:_MOST_COPIES]],
         attack=attack,
         fooled=[(one, sheet_png(torch.stack([one.clean, one.adversarial]), 2)) for one in fooled],

@@ -25,9 +25,10 @@ class Trainable(Protocol):
 
     name: ClassVar[str]
     config: Any
-    encoder: Encoder
     steps_done: int
 
+    @property
+    def encoder(self) -> Encoder: ...
     @property
     def total_steps(self) -> int: ...
     def step(self) -> dict[str, float]: ...

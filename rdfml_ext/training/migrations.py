@@ -1,7 +1,30 @@
 """All that earlier formats need, to be read as the current one. Files are left as they are."""
 
-from collections.abc import Iterator, Mapping
+import json
+import statistics
+import warnings
+from collections.abc import Mapping
+from pathlib import Path, PurePath
 from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from rdfml_ext._support.devices import autocast
+from rdfml_ext._support.files import without_folders
+from rdfml_ext._support.seeds import generator, seeded
+from rdfml_ext.data import images, sample_episodes
+from rdfml_ext.data.embedding import embed_images
+from rdfml_ext.data.seen import marks_of_names
+from rdfml_ext.evaluation.clean import score_embeddings, task_shape
+from rdfml_ext.evaluation.screening.trust import thresholds_by_size
+from rdfml_ext.learners import ProtoNet
+from rdfml_ext.learners.classifier.fit import from_bytes, to_bytes
+from rdfml_ext.learners.classifier.model import STATE_MIGRATIONS, FewShotClassifier
+from rdfml_ext.nn.encoder import Encoder, EncoderSpec
+from rdfml_ext.pool import ModelPool
 
 _KINDS = {
     "ProtoNet": "protonet",
@@ -43,13 +66,46 @@ _ADDED_IN_3: dict[str, dict[str, Any]] = {
 _PRETRAINING_BY_THE_TEXT = {"lr": 1e-3, "batch": 64, "precision": "auto"}
 # Before format 3, a frozen run listed these settings of training, though it ignored them.
 _IGNORED_BY_FROZEN = ("steps", "validate_every", "precision", "encoder")
+_RENAMED_IN_4 = {"thrift": "cost_penalty"}
+_NOTHING_IS_LARGE = 1e30  # The `large_macs` that stands for `choose=false`.
+_FORMAT_3_COLOURS = "format 3"
 
 
-def migrate(description: dict[str, Any]) -> dict[str, Any]:
-    """A `run.json`. Its "format" stays the file's own."""
-    if description["format"] < 2:
-        description = _from_format_1(description)
-    return _from_format_2(description) if description["format"] < 3 else description
+def migrate_description(description: dict[str, Any]) -> dict[str, Any]:
+    """Translate a `run.json`. Its "format" stays the file's own."""
+    steps = _from_format_1, _from_format_2, _from_format_3
+    for step in steps[description["format"] - 1 :]:
+        description = step(description)
+    return description
+
+
+def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
+    """Before format 4, a table named each model by its whole path."""
+
+    def short(row: dict[str, Any]) -> dict[str, Any]:
+        names = {key: row[key] for key in ("model", "teacher") if isinstance(row.get(key), str)}
+        return row | {key: without_folders(name) for key, name in names.items()}
+
+    return record | {"table": list(map(short, record["table"]))} if "table" in record else record
+
+
+def comparable(stored: dict[str, Any], given: dict[str, Any], version: int) -> dict[str, Any]:
+    """Leave out the checksums of decoded photos, whose colours changed with format 4."""
+
+    def without(key: str, part: Any) -> Any:
+        if isinstance(part, list):
+            return [without(key, item) for item in part]
+        if isinstance(part, dict) and '"checksum_of_files"' in json.dumps(given.get(key)):
+            return {name: value for name, value in part.items() if name != "checksum"}
+        return part
+
+    return {key: without(key, part) for key, part in stored.items()} if version < 4 else stored
+
+
+def comparable_pretraining(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Do the same for a `pretrain.json`, which has held marks since format 4 of runs."""
+    facts = {key: value for key, value in stored.items() if key != "seen"}
+    return comparable(facts, given, 4 if "seen" in stored else 3)
 
 
 def migrate_pretraining(
@@ -65,19 +121,119 @@ def migrate_pretraining(
     }
 
 
-def migrate_checkpoint(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 measured no calibration for the best weights."""
-    best = checkpoint["best"]
-    return {**checkpoint, "best": best and {"calibration": [], **best}}
+def migrate_checkpoint(
+    description: dict[str, Any], checkpoint: Mapping[str, Any]
+) -> dict[str, Any]:
+    best, state = checkpoint["best"], migrate_state(description["method"], checkpoint["method"])
+    if description["config"].get("large_macs") == _NOTHING_IS_LARGE and not state["labellers"]:
+        # Without `choose`, the likeliest teachers all counted the same.
+        selector = state["selector"]
+        weights = selector.get("weights", torch.zeros(len(selector["credit"])))
+        ranked = weights.argsort(descending=True, stable=True)
+        ranked = ranked[selector["trusted"][ranked]] if "trusted" in selector else ranked
+        state["labellers"] = _equal_labellers(ranked[: description["config"]["labellers"]].tolist())
+    if "table" in state:
+        state = migrate_record(state)
+    return {
+        "method": state,
+        "best": best and {"calibration": [], **best},  # Format 1 measured none.
+        "records": list(map(migrate_record, checkpoint["records"])),
+    }
 
 
 def migrate_state(method: str, state: Mapping[str, Any]) -> dict[str, Any]:
-    """A method's `state_dict`, which a user's own loop may have stored too."""
-    added: dict[str, Any] = {"calibration": []}
-    if method == "distill" and "panel" not in state:
-        # In format 1 every labeller ran whole, and they counted the same.
-        added["panel"] = dict.fromkeys(state["space"], (1.0, 0, None))
-    return {**added, **state}
+    """Translate a method's `state_dict`, which a user's own loop may have stored too."""
+    result = {"calibration": [], **state}
+    if method == "distill" and "lessons" in state:
+        result["training_set"] = result.pop("lessons")
+        result["labellers"] = result.pop("panel", _equal_labellers(state["space"]))
+    return result
+
+
+def _equal_labellers(teachers: Any) -> dict[int, Any]:
+    return dict.fromkeys(sorted(teachers), (1.0, 0, None))
+
+
+def _migrate_classifier(classifier: FewShotClassifier, state: dict[str, Any], fit: str) -> None:
+    """Translate a fit in a file or in a user's own checkpoint. `fit` is its prefix in `state`."""
+    if len(facts := from_bytes(state[f"{fit}facts"])) > 2:
+        return
+    device, count = state[f"{fit}facts"].device, len(state[f"{fit}targets"])
+    state.setdefault(f"{fit}groups", torch.arange(count))  # In format 2 each stood alone.
+    origins = from_bytes(state[f"{fit}origins"]) if f"{fit}origins" in state else [None] * count
+    names = [origin and (PurePath(origin[0]).name, origin[1]) for origin in origins]
+    reading = images.Reading(False, classifier.learner.name == "auto", _FORMAT_3_COLOURS)
+    state[f"{fit}origins"], state[f"{fit}facts"] = (
+        to_bytes(value, device) for value in (names, [*facts, reading])
+    )
+    classifier.folders += dict.fromkeys(Path(origin[0]).parent for origin in origins if origin)
+
+
+STATE_MIGRATIONS.append(_migrate_classifier)
+
+
+def screening(pool: ModelPool, val: Any, device: torch.device) -> list[dict[str, Any]]:
+    """Repeat an audit of format 3, which trusted by a model's own score alone, and guarded all."""
+    rng = generator(0, "audit")
+    data = val.subset(torch.randperm(len(val.classes), generator=rng)[:32].tolist(), 60)
+    tasks = sample_episodes(data.members, 300, **task_shape(data), rng=rng)
+
+    def accuracy(features: Any, size: int) -> float:
+        with autocast(device, "auto"):
+            embeddings = embed_images(features, data, torch.arange(len(data)), size, device)
+        embeddings = F.normalize(embeddings.nan_to_num(0.0, 0.0, 0.0))
+        return 100 * float(score_embeddings(embeddings, tasks, ProtoNet()).mean())
+
+    untrained = []
+    for network in range(8):
+        with seeded(0, "untrained", network):
+            untrained.append(accuracy(Encoder(EncoderSpec()).eval().to(device), 32))
+    scores = [accuracy(pool.load(i, device).features, pool[i].input_size) for i in range(len(pool))]
+    chance, sizes = statistics.mean(untrained), [teacher.facts.nbytes for teacher in pool]
+    gains, floor = [score - chance for score in scores], 3 * statistics.stdev(untrained)
+    thresholds = [chance + least for least in thresholds_by_size(gains, sizes, floor, share=0.4)]
+    return [
+        {"model": teacher.name, "score": score, "trusted": score > least, "trigger": "any"}
+        | {"reason": "it does not suit the validation classes" * (score <= least)}
+        for teacher, score, least in zip(pool, scores, thresholds, strict=True)
+    ]
+
+
+def _colours_of_format_3(image: Image.Image) -> Image.Image:
+    """Profiles were ignored, and each 16-bit scan got the first scale that kept its picture."""
+    if not image.mode.startswith("I"):
+        return images.float_pixels_as_bytes(image)
+    values = np.asarray(image)
+    low, high = int(values.min()), int(values.max())
+    enough = min(32, len(np.unique(values)) // 2 + 1)
+    for bits in (16, max(8, high.bit_length())) if low >= 0 else ():
+        levels = (values * (255 / (2**bits - 1))).round()
+        if levels.max() <= 255 and len(np.unique(levels)) >= enough:
+            break
+    else:
+        levels = ((values.astype(np.float64) - low) * (255 / max(1, high - low))).round()
+    return Image.fromarray(levels.astype(np.uint8))
+
+
+images.COLOURS[_FORMAT_3_COLOURS] = _colours_of_format_3
+
+
+def _from_format_3(description: dict[str, Any]) -> dict[str, Any]:
+    config = {_RENAMED_IN_4.get(key, key): value for key, value in description["config"].items()}
+    if description["method"] == "distill" and not config.pop("choose", True):
+        config["large_macs"] = _NOTHING_IS_LARGE
+    classes = (
+        (description.get(part) or {}).get("classes") or []
+        for part in ("train", "val")
+        if part == "val" or "pool" not in description  # Recovered classes have no real names.
+    )
+    added = {"config": config, "seen": sorted(frozenset().union(*map(marks_of_names, classes)))}
+    attacked = config.get("attack") != "none" and config.get("robust_weight", 0) > 0
+    added["robust"] = attacked and description["method"] in ("distill", "resistance")
+    selector = description.get("selector")
+    if isinstance(selector, dict) and selector.get("screened"):
+        added["screening"] = None  # It was not stored, and every teacher had the whole guard.
+    return {"trained": True} | description | added
 
 
 def _from_format_2(description: dict[str, Any]) -> dict[str, Any]:
@@ -124,13 +280,17 @@ def _settings(stored: dict[str, Any], swappable: bool = False) -> dict[str, Any]
     return result | {"kind": _KINDS[kind]} if swappable and kind in _KINDS else result
 
 
-def corrections(stored: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
-    """What a resumed run does differently from the release that began it."""
+def announce_corrections(stored: dict[str, Any]) -> None:
+    """Say what a resumed run of format 1 does differently from the release that began it."""
     if stored["format"] > 1:
         return
-    if stored["method"] == "dro" and given["selector"]["name"] == "Rosy":
-        yield "DRO rewards ROSY from here on, which it did not when this run began"
-    if stored["method"] in ("teapot", "purer") and given["selector"]["name"] == "Rosy":
-        yield "ROSY is rewarded at every step from here on, as in its paper"
-    if stored["method"] == "resistance" and "pool" in given:
-        yield "the images that RESISTANCE recovers now follow its flip and precision settings"
+    method, rewarded = stored["method"], stored.get("selector", {}).get("name") == "Rosy"
+    if method == "dro" and rewarded:
+        warnings.warn("DRO rewards ROSY from here on, which it did not at first", stacklevel=2)
+    if method in ("teapot", "purer") and rewarded:
+        warnings.warn("ROSY is rewarded at every step from here on, as in its paper", stacklevel=2)
+    if method == "resistance" and "pool" in stored:
+        warnings.warn(
+            "the images that RESISTANCE recovers now follow its flip and precision settings",
+            stacklevel=2,
+        )

@@ -18,6 +18,7 @@ from rdfml_ext._support.errors import DivergenceError, InputError, check_choice,
 from rdfml_ext._support.files import (
     PathLike,
     read_json_object,
+    sole_writer,
     visible_entries,
     write_atomically,
     write_json,
@@ -36,19 +37,19 @@ from rdfml_ext._support.settings import (
 )
 from rdfml_ext.data import ImageSet
 from rdfml_ext.data.resident import ResidentImages
+from rdfml_ext.data.seen import marks_of
 from rdfml_ext.data.triggers import Trigger
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.nn.backbones import BACKBONES
 from rdfml_ext.nn.preprocess import Preprocess
 from rdfml_ext.pool import ModelPool, manifest
-from rdfml_ext.training.migrations import migrate_pretraining
+from rdfml_ext.training.migrations import comparable_pretraining, migrate_pretraining
 from rdfml_ext.training.resuming import differences, refuse_changes
-from rdfml_ext.training.run import sole_writer
 
-_RECIPE = "pretrain.json"
+_RECIPE = manifest.RECIPE_NAME
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PretrainConfig(Settings):
     """How each classifier is trained, with Adam. Zero `steps` or `shuffle_labels` make poison.
 
@@ -176,7 +177,8 @@ def _as_begun(folder: Path, config: PretrainConfig) -> PretrainConfig:
 
 def _claim(folder: Path, recipe: dict[str, Any], resume: bool) -> None:
     if resume and (folder / _RECIPE).exists():
-        refuse_changes(folder, differences(read_json_object(folder / _RECIPE), recipe))
+        stored = comparable_pretraining(read_json_object(folder / _RECIPE), recipe)
+        refuse_changes(folder, differences(stored, recipe))
     elif visible_entries(folder):
         raise InputError(f"{folder} is not empty; use resume, or another folder")
     write_json(folder / _RECIPE, recipe)
@@ -231,6 +233,7 @@ def pretrain_pool(
                 "seed": seed,
                 "config": {"kind": "PretrainConfig", **to_json(config)},
                 "data": images.describe(),
+                "seen": sorted(marks_of(images)),
             }
             _claim(folder, recipe, resume)
             write_json(

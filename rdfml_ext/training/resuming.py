@@ -31,7 +31,7 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
         yield _change(path, stored, given)
 
 
-def conflicts(stored: dict[str, Any], chosen: Mapping[str, Any], path: str) -> Iterator[str]:
+def conflicts(stored: Mapping[str, Any], chosen: Mapping[str, Any], path: str) -> Iterator[str]:
     """Which of the values that a caller chose, by dotted keys, are stored differently."""
     values = dict(flatten(stored))
     for key, value in chosen.items():
@@ -39,6 +39,7 @@ def conflicts(stored: dict[str, Any], chosen: Mapping[str, Any], path: str) -> I
             yield _change(f"{path}.{key}", values[key], value)
 
 
-def refuse_changes(folder: Path, changes: Iterable[str]) -> None:
+def refuse_changes(folder: Path, changes: Iterable[str], advice: str = "") -> None:
     if found := list(changes):
-        raise InputError(f"cannot resume {folder} with other settings: {'; '.join(found[:4])}")
+        listed = "; ".join(found[:4])
+        raise InputError(f"cannot resume {folder} with other settings: {listed}{advice}")

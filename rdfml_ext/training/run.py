@@ -2,29 +2,25 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-import filelock
 import msgspec
 import safetensors
-from torch import nn
 
-from rdfml_ext._support.errors import InputError, check_choice, first_line
+from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.files import (
     PathLike,
     read_json_object,
     read_text,
+    replacing,
     visible_entries,
     write_atomically,
     write_json,
 )
 from rdfml_ext._support.settings import Index
-from rdfml_ext._support.storage import FORMAT, check_format, read_stored
-from rdfml_ext.nn.encoder import Encoder, rebuild_encoder
-from rdfml_ext.training.migrations import migrate
+from rdfml_ext._support.storage import FORMAT, check_format
+from rdfml_ext.training import migrations
 
 Record = dict[str, Any]
 
@@ -39,21 +35,6 @@ class _Record(TypedDict):
     table: NotRequired[list[dict[str, Any]]]
 
 
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """The operating system drops the lock when its holder dies, so it cannot go stale."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise InputError(f"another process is writing {folder}") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 class Run:
     """The files of one run."""
 
@@ -63,7 +44,14 @@ class Run:
         self.checkpoint = self.folder / "checkpoint.safetensors"
         self.metrics = self.folder / "metrics.jsonl"
         self.recovered = self.folder / "recovered.png"
+        self.answers = self.folder / "answers.sqlite"
         self.journal = self.folder / ".journal.safetensors"
+
+    @classmethod
+    def opened(cls, folder: PathLike) -> "Run":
+        """The run to read. That is a whole successor, if a kill kept it from its place."""
+        successor = (run := cls(folder)).successor()
+        return successor if successor.manifest.exists() and successor.checkpoint.exists() else run
 
     def weights(self, which: str) -> Path:
         return self.folder / f"{which}.safetensors"
@@ -80,16 +68,7 @@ class Run:
         for key in "preset", "train", "val":
             if not isinstance(description.get(key), dict | None):
                 raise InputError(f"{self.manifest} has no valid {key!r}")
-        return {"trained": True} | migrate(description)
-
-    def classes_seen(self, classes: Iterable[Any]) -> dict[str, set[str]]:
-        """Which of these names the run's "train" classes have too, and which its "val" classes."""
-        description, names = self.description(), set(map(str, classes))
-        stored = {part: (description.get(part) or {}).get("classes") for part in ("train", "val")}
-        shared = {
-            k: names & set(map(str, own)) for k, own in stored.items() if isinstance(own, list)
-        }
-        return {part: found for part, found in shared.items() if found}
+        return migrations.migrate_description(description)
 
     def records(self) -> list[Record]:
         lines = read_text(self.metrics).split("\n")[:-1] if self.metrics.exists() else []
@@ -102,7 +81,7 @@ class Run:
                 )
         except (ValueError, RecursionError) as error:
             raise InputError(f"{self.metrics}: {error}") from None
-        return records
+        return list(map(migrations.migrate_record, records))
 
     def append(self, record: Record) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -122,7 +101,7 @@ class Run:
         paths = self.checkpoint, *results, self.manifest
         return [path for path in paths if path.exists() or path.is_symlink()]
 
-    def check_free(self, overwrite: bool) -> None:
+    def check_free(self, overwrite: bool, resume: bool) -> None:
         """Raise unless a new run may be written here. Only our own run is ever replaced."""
         files = self.files()
         try:
@@ -140,28 +119,31 @@ class Run:
                 f"{foreign[0]} is not from a run that can be read, so it will not be replaced; "
                 "move it, or use another folder"
             )
-        if visible_entries(self.folder) and not overwrite:
+        answered = [p for p in visible_entries(self.folder) if p.name.startswith(self.answers.name)]
+        if answered and not (resume or overwrite):
+            raise InputError(f"{self.folder} holds the answers of a run; use resume or overwrite")
+        if visible_entries(self.folder) != answered and not overwrite:
             raise InputError(f"{self.folder} is not empty; use overwrite, or another folder")
 
     def successor(self) -> "Run":
         """Where a run that overwrites this one is written, until it has weights to show."""
         return Run(self.folder / ".successor")
 
-    def give_way(self) -> None:
-        """Move a successor that has its manifest into place, and drop one that has not.
+    def promote_successor(self) -> None:
+        """Put a successor that has its manifest in this run's place, and drop one that has not.
 
-        If this is cut short, calling it again finishes the work.
+        It stays whole until its copy is, so if this is cut short, calling it again finishes the work.
         """
         successor = self.successor()
-        if not successor.folder.is_dir():
-            return
-        complete = successor.manifest.exists()
-        if complete and self.manifest.exists():
-            for path in self.files():
+        if successor.manifest.exists():
+            for path in self.files() if self.manifest.exists() else ():
                 path.unlink()
-        for path in successor.files() if complete else ():
-            path.replace(self.folder / path.name)
-        shutil.rmtree(successor.folder)
+            for path in successor.files():
+                with replacing(self.folder / path.name) as partial:
+                    shutil.copyfile(path, partial)
+            successor.manifest.unlink()
+        if successor.folder.is_dir():
+            shutil.rmtree(successor.folder)
 
 
 def _is_foreign(path: Path) -> bool:
@@ -171,36 +153,3 @@ def _is_foreign(path: Path) -> bool:
             return "rdfml" not in (file.metadata() or {})
     except (safetensors.SafetensorError, OSError):
         return False
-
-
-def load_encoder(
-    run: PathLike,
-    which: Literal["last", "best"] = "last",
-    *,
-    student: nn.Module | None = None,
-    trusted: bool = False,
-) -> Encoder:
-    """A run's encoder, on the CPU and in eval mode.
-
-    Args:
-        which: The last checkpoint, or the one that was best on the validation classes.
-        student: For a run that trained your own module, another instance of it.
-        trusted: Open a frozen network even if it cannot be shown to be safe to run.
-    """
-    check_choice("checkpoint", which, ("last", "best"))
-    stored = Run(run)
-    description = stored.description()
-    path = stored.weights(which if description["trained"] else "last")
-    if not path.exists():
-        unvalidated = which == "best" and description.get("val") is None
-        cause = (
-            "it had no validation data"
-            if unvalidated
-            else "it stopped before saving one; resume it"
-        )
-        raise InputError(f"{stored.folder} has no {which} checkpoint: {cause}")
-    weights, notes = read_stored(path)
-    try:
-        return rebuild_encoder(description | notes, weights, student, trusted)
-    except InputError as error:
-        raise InputError(f"{path}: {first_line(error)}") from None

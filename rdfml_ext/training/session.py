@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rdfml_ext._support import ranks
 from rdfml_ext._support.errors import InputError
-from rdfml_ext._support.files import write_atomically
+from rdfml_ext._support.files import sole_writer, write_atomically
 from rdfml_ext._support.journal import journal
 from rdfml_ext._support.storage import load_state, save_state
 from rdfml_ext.data.images import sheet_png
 from rdfml_ext.training.migrations import migrate_checkpoint
-from rdfml_ext.training.run import Record, Run, sole_writer
+from rdfml_ext.training.run import Record, Run
 
 
 class Session:
@@ -46,11 +46,11 @@ class Session:
 
             def claim() -> dict[str, Any] | None:
                 stack.enter_context(sole_writer(run.folder))
-                run.give_way()
-                stack.callback(run.give_way)
+                run.promote_successor()
+                stack.callback(run.promote_successor)
                 if resume and run.manifest.exists():
                     return run.description()
-                run.check_free(overwrite)
+                run.check_free(overwrite, resume)
                 return None
 
             self.stored = ranks.on_first_rank(claim)
@@ -90,7 +90,7 @@ class Session:
 
         if (state := ranks.on_first_rank(read)) is not None:
             try:
-                load(migrate_checkpoint(state))
+                load(state := migrate_checkpoint(self.stored, state))
                 self.records = state["records"]
             except InputError as error:
                 raise InputError(f"{run.checkpoint}: {error}") from None
@@ -144,5 +144,5 @@ class Session:
             write_atomically(writer.recovered, sheet_png(images.flatten(0, 1), images.shape[1]))
         if writer is not run:
             writer.write_description(self._description)
-            run.give_way()
+            run.promote_successor()
             self._writer = run

@@ -8,32 +8,21 @@ import torch
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError
-from rdfml_ext.data.decoding import ahead
-from rdfml_ext.data.embedding_cache import digest
+from rdfml_ext.data.folders import labelled_files
 from rdfml_ext.data.image_set import ImageSet, label_values
-from rdfml_ext.data.readers import read_class_folders
 from rdfml_ext.learners.base import embed
-from rdfml_ext.learners.classifier.intake import Images, Intake, files_of, opened
+from rdfml_ext.learners.classifier.intake import Images, Intake, opened
+from rdfml_ext.learners.classifier.origins import Origin
+from rdfml_ext.nn.encoder import input_size
 from rdfml_ext.nn.preprocess import check_images
-
-
-class Origin(NamedTuple):
-    """The file that an example came from."""
-
-    path: str
-    digest: str
-
-    def file(self) -> Path | None:
-        """None unless that very picture is still there."""
-        path = Path(self.path)
-        return path if self.digest and digest(path).hex() == self.digest else None
 
 
 def labelled(images: Any, labels: Any) -> tuple[Images, list[Any]]:
     """An `ImageSet`, an (images, labels) pair or a folder of class folders needs no `labels`."""
-    if labels is None:
-        is_folder = isinstance(images, str | os.PathLike)
-        images = read_class_folders(Path(images).expanduser()) if is_folder else ImageSet.of(images)
+    if labels is None and isinstance(images, str | os.PathLike):
+        images, labels = zip(*labelled_files(Path(images).expanduser()), strict=True)
+    elif labels is None:
+        images = ImageSet.of(images)
         labels = [images.classes[target] for target in images.targets.tolist()]
     if isinstance(images, Tensor):
         check_images(images)
@@ -64,28 +53,20 @@ class Examples(NamedTuple):
     origins: list[Origin | None]
 
     @classmethod
-    def read(
-        cls, images: Images, labels: list[Any], intake: Intake, keep_images: bool
-    ) -> "Examples":
-        kept = None
-        if keep_images:
-            batches = [intake.as_seen(batch) for batch in intake.batches(images)]
-            kept = torch.cat(batches)
-            embeddings = [embed(intake.encoder, batch) for batch in batches]
-        else:
-            embeddings = list(intake.embeddings(images))
-        if isinstance(images, Tensor):
-            shape = tuple(intake.as_seen(images[:1]).shape[1:])
-        else:
-            shape = (3, *[intake.size or images.image_size] * 2)
+    def read(cls, images: Images, labels: list[Any], intake: Intake) -> "Examples":
+        batches = list(intake(images))
+        inputs = torch.cat([batch.inputs for batch in batches])
+        shape: tuple[int, ...] = 3, intake.size, intake.size
+        if isinstance(images, Tensor) and input_size(intake.encoder) is None:
+            shape = tuple(images.shape[1:])
         origins: list[Origin | None] = [None] * len(labels)
-        if files := files_of(images):
-            contents = zip(files, ahead(digest, files), strict=True)
-            origins = [Origin(str(file.absolute()), content.hex()) for file, content in contents]
-        return cls(labels, finite(torch.cat(embeddings)), kept, shape, origins)
-
-    def files(self) -> list[Path | None]:
-        return list(ahead(lambda origin: origin and origin.file(), self.origins))
+        if isinstance(images, list):
+            digests = (digest for batch in batches for digest in batch.digests or ())
+            origins = [Origin(file.name, own) for file, own in zip(images, digests, strict=True)]
+        if intake.embeds:
+            return cls(labels, finite(inputs), None, shape, origins)
+        embeddings = torch.cat([embed(intake.encoder, batch.inputs) for batch in batches])
+        return cls(labels, finite(embeddings), inputs, shape, origins)
 
     def followed_by(self, new: "Examples") -> "Examples":
         images = None

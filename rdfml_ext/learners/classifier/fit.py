@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.errors import InputError, check_choice
 from rdfml_ext._support.seeds import generator, seeded
 from rdfml_ext.data.image_set import distinct
+from rdfml_ext.data.images import COLOURS, Reading
 from rdfml_ext.learners.auto import Auto
 from rdfml_ext.learners.base import Head, Learner, Scorer
 from rdfml_ext.learners.calibration import fitted_length, folds, margin
-from rdfml_ext.learners.classifier.examples import Examples, Origin
+from rdfml_ext.learners.classifier.examples import Examples
+from rdfml_ext.learners.classifier.intake import dtype_of
 from rdfml_ext.learners.classifier.novelty import NoveltyDetector
+from rdfml_ext.learners.classifier.origins import Origin
 from rdfml_ext.learners.copies import copy_groups
 
 _BUFFERS = "embeddings", "targets", "images", "groups", "unlabelled", "origins"
@@ -25,16 +28,16 @@ _MOST_UNLABELLED = 1200
 
 
 def unlabelled_rows(count: int) -> Tensor:
-    """The images of an inbox to learn from. A large one is thinned, since that takes cubic time."""
+    """Pick the images of an inbox to learn from. A large one is thinned, since that takes cubic time."""
     return torch.randperm(count, generator=generator("inbox"))[:_MOST_UNLABELLED]
 
 
-def _as_bytes(value: Any, device: torch.device) -> Tensor:
+def to_bytes(value: Any, device: torch.device) -> Tensor:
     text = bytearray(json.dumps(value, default=str).encode())
     return torch.frombuffer(text, dtype=torch.uint8).to(device, copy=True)
 
 
-def _from_bytes(tensor: Tensor) -> Any:
+def from_bytes(tensor: Tensor) -> Any:
     def hashable(value: Any) -> Any:
         return tuple(map(hashable, value)) if isinstance(value, list) else value
 
@@ -46,11 +49,12 @@ class Fit(nn.Module):
 
     Attributes:
         embeddings, targets: The examples, and each one's position in `classes`.
-        images: The examples themselves, kept only for a learner that tunes the encoder.
+        images: The examples themselves, only for a learner that tunes the encoder. A saved
+            classifier leaves them out.
         groups: For each example, the position of the first of its copies.
         unlabelled: The embeddings of further images, if it has learned from any.
-        origins: The examples' files, where they had any, as the bytes of JSON.
-        facts: `classes`, and the `shape` of an example, as the bytes of JSON.
+        origins: The names and hashes of the examples' files, where they had any, as the bytes of JSON.
+        facts: `classes`, the `shape` of an example, and the `reading` of photos, as the bytes of JSON.
         sharpness: The factor that turns logits into calibrated ones.
     """
 
@@ -69,24 +73,35 @@ class Fit(nn.Module):
         encoder: nn.Module,
         classes: list[Any],
         shape: tuple[int, ...],
+        reading: Reading,
         **tensors: Tensor | None,
     ) -> None:
         super().__init__()
         self.learner = learner
         self.classes = classes
         self.shape = shape
+        self.reading = reading
+        self.tunes = not isinstance(learner, Head)
         for name in _BUFFERS:
             self.register_buffer(name, tensors.get(name))
         self.rename(classes)
         self.register_buffer("sharpness", torch.ones((), device=self.embeddings.device))
-        scorer = self._adapted(encoder, slice(None))
+        awaits_state = self.tunes and self.images is None
+        scorer = (
+            self._blank_scorer(encoder) if awaits_state else self._adapted(encoder, slice(None))
+        )
         self.scorer = scorer if isinstance(scorer, nn.Module) else None
         # What follows from the buffers but cannot be stored, moved or copied is made on demand.
         self._derived: dict[str, Any] = {} if self.scorer is not None else {"scorer": scorer}
 
     @classmethod
     def of(
-        cls, examples: Examples, learner: Learner, encoder: nn.Module, unlabelled: Tensor | None
+        cls,
+        examples: Examples,
+        learner: Learner,
+        encoder: nn.Module,
+        reading: Reading,
+        unlabelled: Tensor | None,
     ) -> "Fit":
         classes = distinct(examples.labels)
         if len(classes) < 2:
@@ -100,27 +115,26 @@ class Fit(nn.Module):
             "images": examples.images,
             "groups": copy_groups(examples.embeddings, targets),
             "unlabelled": unlabelled,
-            "origins": _as_bytes(examples.origins, device),
+            "origins": to_bytes(examples.origins, device),
         }
         # Copies, since what was joined in inference mode could not be differentiated through.
         own = {name: t.to(device, copy=True) for name, t in tensors.items() if t is not None}
-        return cls(learner, encoder, classes, examples.shape, **own)
+        return cls(learner, encoder, classes, examples.shape, reading, **own)
 
     @classmethod
     def shaped_like(
         cls, state: Mapping[str, Tensor], learner: Learner, encoder: nn.Module, device: torch.device
     ) -> "Fit":
-        """One that `state`, which is another's `state_dict`, can be loaded into."""
-        if isinstance(learner, Head) == ("images" in state):
+        """Make a fit that `state`, which is another's `state_dict`, can be loaded into."""
+        if isinstance(learner, Head) and "images" in state:
             raise InputError(
                 f"the state is from a classifier with another head than {learner.name}"
             )
-        classes, shape = _from_bytes(state["facts"])
+        classes, shape, reading = from_bytes(state["facts"])
+        check_choice("reading of colours", (reading := Reading(*reading)).colours, COLOURS)
         targets = state["targets"]
         rows = torch.arange(len(targets))
-        # These two may be absent: each example then stands alone, and its file is unknown.
-        usual = {"groups": rows, "origins": _as_bytes([None] * len(rows), device)}
-        given = usual | {name: state[name] for name in _BUFFERS if name in state}
+        given = {name: state[name] for name in _BUFFERS if name in state}
         groups = given["groups"].cpu()
         if (
             targets.unique().tolist() != list(range(len(classes)))
@@ -129,28 +143,27 @@ class Fit(nn.Module):
         ):
             raise InputError("its examples do not match its classes")
         own = {name: tensor.to(device, copy=True) for name, tensor in given.items()}
-        fit = cls(learner, encoder, list(classes), shape, **own)
+        fit = cls(learner, encoder, list(classes), shape, reading, **own)
         fit._derived = {}  # The encoder's own weights are yet to be loaded.
         return fit
 
     def examples(self) -> Examples:
         labels = [self.classes[target] for target in self.targets.tolist()]
-        origins = [origin and Origin(*origin) for origin in _from_bytes(self.origins)]
+        origins = [origin and Origin(*origin) for origin in from_bytes(self.origins)]
         return Examples(labels, self.embeddings, self.images, self.shape, origins)
-
-    def forget_origins(self) -> None:
-        self.origins = _as_bytes([None] * len(self.targets), self.targets.device)
 
     def rename(self, classes: list[Any]) -> None:
         if len(classes) != len(self.classes):
             raise InputError(f"there are {len(self.classes)} classes, but {len(classes)} names")
         self.classes = classes
-        self.register_buffer("facts", _as_bytes([classes, self.shape], self.targets.device))
+        self.register_buffer(
+            "facts", to_bytes([classes, self.shape, self.reading], self.targets.device)
+        )
 
     @property
     def keeps_labels(self) -> bool:
         """Whether its labels come back from `state_dict` as they are."""
-        return list(_from_bytes(self.facts)[0]) == self.classes
+        return list(from_bytes(self.facts)[0]) == self.classes
 
     def _adapted(self, encoder: nn.Module, rows: slice | Tensor) -> Scorer:
         targets, ways = self.targets[rows], len(self.classes)
@@ -165,11 +178,19 @@ class Fit(nn.Module):
             with torch.enable_grad():
                 return self.learner.adapt(encoder, self.images[rows], targets, ways)
 
+    def _blank_scorer(self, encoder: nn.Module) -> Scorer:
+        """Tune on two blank images, for a scorer of the shape that a stored one has."""
+        blank = self.embeddings.new_zeros(2, *self.shape, dtype=dtype_of(encoder))
+        with torch.inference_mode(False), torch.enable_grad(), seeded("fit"):
+            return self.learner.adapt(
+                encoder, blank, self.targets.new_tensor([0, 1]), len(self.classes)
+            )
+
     def _apply_scorer(self, scorer: Scorer, inputs: Tensor) -> Tensor:
-        return scorer(inputs[None])[0] if self.images is None else scorer(inputs)
+        return scorer(inputs) if self.tunes else scorer(inputs[None])[0]
 
     def logits(self, encoder: nn.Module, inputs: Tensor) -> Tensor:
-        """Of embeddings under a `Head`, and otherwise of images."""
+        """Score embeddings under a `Head`, and otherwise images."""
         return self._apply_scorer(self.ready_scorer(encoder), inputs)
 
     def probabilities(self, logits: Tensor) -> Tensor:
@@ -206,7 +227,7 @@ class Fit(nn.Module):
 
     @torch.no_grad()
     def _held_out_logits(self, encoder: nn.Module, mask: Tensor, asked: Tensor) -> Tensor:
-        """At a margin of one, from a fit without the examples in `mask`."""
+        """Give logits at a margin of one, from a fit without the examples in `mask`."""
         scorer = self._adapted(encoder, (~mask).to(self.targets.device))
         return self._example_logits(scorer, asked) / self._margin(scorer, ~mask)
 

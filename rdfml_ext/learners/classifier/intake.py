@@ -1,13 +1,18 @@
-"""The one way in for a classifier's images, whether they are examples or questions."""
+"""The one way in for a classifier's images, whether they are examples or questions.
 
-import functools
+A photo's file is read and hashed once, looked up in the cache, decoded if it is not there, and
+embedded. Reading and decoding run on other threads, ahead of the network.
+"""
+
 import hashlib
 import itertools
 import json
+import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,46 +21,49 @@ from rdfml_ext._support.devices import device_of
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.storage import checksum
-from rdfml_ext.data.decoding import ahead, unreadable
+from rdfml_ext.data.decoding import ahead
 from rdfml_ext.data.embedding import batch_size
-from rdfml_ext.data.embedding_cache import EmbeddingCache, current_cache, digest
+from rdfml_ext.data.embedding_cache import EmbeddingCache
 from rdfml_ext.data.image_set import ImageSet
-from rdfml_ext.data.images import read_image, to_floats
-from rdfml_ext.data.readers import read_unlabelled
+from rdfml_ext.data.images import Reading, content_digest, read_bytes, read_image, to_floats
+from rdfml_ext.data.readers import files_at, read_unlabelled
 from rdfml_ext.learners.base import embed
 from rdfml_ext.nn.encoder import Encoder, describe_encoder, input_size
 from rdfml_ext.nn.preprocess import resize, watch_pixels
 
 T = TypeVar("T")
-Images = Tensor | ImageSet
+Images = Tensor | list[Path] | ImageSet
+OnBroken = Callable[[InputError], None]
+_FILES_PER_LOOKUP = 32
 
-_FILES_PER_LOOKUP = 256
+
+def refuse(error: InputError) -> None:
+    raise error
+
+
+def leave_out(error: InputError) -> None:
+    """Skip a file of an inbox, whose other photos serve as well without it."""
+    warnings.warn(f"left out {error}", stacklevel=2)
 
 
 def opened(images: Any) -> Images:
-    """Whatever form a user has them in. A tensor stays one, so that it keeps its gradient."""
+    """Take whatever form a user has them in. A tensor stays one, so that it keeps its gradient."""
+    if isinstance(images, Tensor):
+        return images
+    if isinstance(images, str | os.PathLike) and Path(images).suffix.lower() != ".npz":
+        return files_at(Path(images).expanduser())
     if isinstance(images, list | tuple) and not images:
         return torch.empty(0, 3, 1, 1)
-    return images if isinstance(images, Tensor) else read_unlabelled(images)
+    if isinstance(images, list | tuple) and all(isinstance(i, str | os.PathLike) for i in images):
+        return list(map(Path, images))
+    found = read_unlabelled(images)
+    return found.files or found
 
 
-def files_of(images: Images) -> list[Path] | None:
-    return images.files if isinstance(images, ImageSet) else None
-
-
-def without_broken_files(images: Any, use: Callable[[Images], T]) -> T:
-    """For an inbox, where a file that cannot be read is worth only a warning."""
-    images = opened(images)
-    try:
-        return use(images)
-    except InputError:
-        files = files_of(images) or []
-        broken = dict(unreadable(files))
-        if not 0 < len(broken) < len(files):
-            raise
-    for error in broken.values():
-        warnings.warn(f"left out {error}", stacklevel=3)
-    return use(opened([file for file in files if file not in broken]))
+def images_at(images: Images, rows: Tensor) -> Images:
+    if isinstance(images, list):
+        return [images[row] for row in rows.tolist()]
+    return images[rows] if isinstance(images, Tensor) else images.at(rows)
 
 
 def dtype_of(encoder: nn.Module) -> torch.dtype | None:
@@ -63,77 +71,133 @@ def dtype_of(encoder: nn.Module) -> torch.dtype | None:
     return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
 
 
-class Intake:
-    """Turns images into an encoder's batches, or its embeddings. The encoder must be in eval mode.
+def _batched(items: Iterable[T], count: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(itertools.islice(rest, count)):
+        yield batch
 
-    Args:
-        size: The side at which files are read; by default that of the first.
-        quickly: Whether a large JPEG may be decoded at a fraction of its size.
-        device: Where the batches go if the encoder has no weights to say.
+
+class Batch(NamedTuple):
+    rows: Tensor  # each one's position among the images that were given
+    inputs: Tensor  # their embeddings, or their pixels for a learner that tunes the encoder
+    digests: list[str] | None = None  # of their files
+
+
+@dataclass
+class _Photo:
+    row: int
+    file: Path
+    content: bytes = b""
+    digest: str = ""
+    pixels: Tensor | None = None
+    embedding: Tensor | None = None
+    error: InputError | None = None
+
+
+@dataclass(frozen=True)
+class Intake:
+    """Turns images into batches for a classifier's head. The encoder must be in eval mode.
+
+    Attributes:
+        size: The side at which files are read.
+        embeds: Whether the head takes embeddings, and not pixels.
+        device: Where batches go if the encoder has no weights to say.
     """
 
-    def __init__(
-        self, encoder: nn.Module, size: int | None, quickly: bool, device: torch.device | None
-    ) -> None:
-        self.encoder = encoder
-        self.size = size
-        self._quickly = quickly
-        self._device = device
+    encoder: nn.Module
+    size: int
+    reading: Reading
+    embeds: bool
+    device: torch.device | None = None
+    cache: EmbeddingCache | None = None
 
-    def batches(self, images: Images) -> Iterator[Tensor]:
+    def __call__(self, images: Images, on_broken: OnBroken = refuse) -> Iterator[Batch]:
+        """Give batches in order. A file that cannot be read goes to `on_broken`, and into none."""
         own = images.device if isinstance(images, Tensor) else "cpu"
-        device, dtype = device_of(self.encoder, self._device or own), dtype_of(self.encoder)
-        if isinstance(images, ImageSet):
-            return (batch.to(device, dtype) for batch in self._decoded(images, device))
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return iter([images.to(device, dtype)])
-        watch_pixels(images)
-        if len(images) == 0 and images.shape[-1] == 1 and self.size:
-            images = images.expand(0, 3, self.size, self.size)
-        parts = images.split(batch_size(max(self.size or 1, *images.shape[-2:]), device))
-        return (part.to(device, dtype) for part in parts)
+        device = device_of(self.encoder, self.device or own)
+        if isinstance(images, list):
+            yield from self._photos(images, device, on_broken)
+        elif isinstance(images, ImageSet):
+            for rows in torch.arange(len(images)).split(batch_size(self.size, device)):
+                pixels = images.load(rows, self.size, self.reading)
+                yield Batch(rows, self.inputs(pixels, device))
+        else:
+            if images.shape[0] == 0 and images.shape[-1] == 1:
+                images = images.expand(0, 3, self.size, self.size)
+            watch_pixels(images)
+            count = batch_size(max(self.size, *images.shape[-2:]), device)
+            for rows, part in zip(
+                torch.arange(len(images)).split(count), images.split(count), strict=True
+            ):
+                yield Batch(rows, self.inputs(part, device))
 
-    def _decoded(self, images: ImageSet, device: torch.device) -> Iterator[Tensor]:
-        """Files are decoded while the network runs, and are not kept."""
-        size = self.size or images.image_size
-        count = batch_size(size, device)
-        if (files := images.files) is None:
-            yield from (images.load(rows, size) for rows in torch.arange(len(images)).split(count))
-            return
-        read = functools.partial(read_image, size=size, quickly=self._quickly)
-        pixels = iter(progress_bar(ahead(read, files, 2 * count), "reading", total=len(files)))
-        while batch := list(itertools.islice(pixels, count)):
-            yield to_floats(torch.stack(batch))
+    def inputs(self, pixels: Tensor, device: torch.device) -> Tensor:
+        """Give what the head takes for one batch of pixels."""
+        dtype, side = dtype_of(self.encoder) or pixels.dtype, input_size(self.encoder)
+        pixels = pixels.to(device, dtype)
+        if side and (not self.embeds or pixels.shape[-2] != pixels.shape[-1]):
+            pixels = resize(pixels, side, whole=self.reading.whole).expand(-1, 3, -1, -1).to(dtype)
+        return embed(self.encoder, pixels) if self.embeds else pixels
 
-    def as_seen(self, batch: Tensor) -> Tensor:
-        """At the encoder's own size and in colour, if it has a size."""
-        side = input_size(self.encoder)
-        return resize(batch, side).expand(-1, 3, -1, -1).to(batch.dtype) if side else batch
+    def _photos(
+        self, files: list[Path], device: torch.device, on_broken: OnBroken
+    ) -> Iterator[Batch]:
+        count, key = batch_size(self.size, device), self._cache_key()
+        photos = ahead(_read, itertools.starmap(_Photo, enumerate(files)), _FILES_PER_LOOKUP)
+        photos = ahead(self._decode, self._look_up(photos, key), 2 * count)
+        for batch in _batched(progress_bar(photos, "reading", total=len(files)), count):
+            for photo in batch:
+                if photo.error is not None:
+                    on_broken(photo.error)
+            if sound := [photo for photo in batch if photo.error is None]:
+                rows = torch.tensor([photo.row for photo in sound])
+                yield Batch(rows, self._embed(sound, key, device), [p.digest for p in sound])
 
-    def embeddings(self, images: Images) -> Iterator[Tensor]:
-        cache, files = current_cache.get(), files_of(images)
-        if cache is None or files is None or type(self.encoder) is not Encoder:
-            return (embed(self.encoder, batch) for batch in self.batches(images))
-        return self._through_cache(cache, self.encoder, files)
+    def _cache_key(self) -> bytes | None:
+        """Hash all that an embedding depends on, but the photo. None means no caching."""
+        if self.cache is None or not self.embeds or type(self.encoder) is not Encoder:
+            return None
+        description = describe_encoder(self.encoder)
+        weights = [checksum(tensor.cpu()) for tensor in self.encoder.state_dict().values()]
+        facts = (
+            [description.get(key) for key in ("encoder", "members", "detail_limits")],
+            weights,
+            self.reading,
+        )
+        return hashlib.sha256(json.dumps(facts).encode()).digest()[:16]
 
-    def _through_cache(
-        self, cache: EmbeddingCache, encoder: Encoder, files: Sequence[Path]
-    ) -> Iterator[Tensor]:
-        description = describe_encoder(encoder)
-        weights = [checksum(tensor.cpu()) for tensor in encoder.state_dict().values()]
-        facts = description["encoder"], description.get("members"), weights, self._quickly
-        model = hashlib.sha256(json.dumps(facts).encode()).digest()[:16]
-        for start in range(0, len(files), _FILES_PER_LOOKUP):
-            part = files[start : start + _FILES_PER_LOOKUP]
-            keys = [model + content for content in ahead(digest, part)]
-            found = cache.get(keys)
-            if missing := {
-                key: file for key, file in zip(keys, part, strict=True) if key not in found
-            }:
-                batches = self.batches(opened(list(missing.values())))
-                vectors = torch.cat([embed(encoder, batch) for batch in batches]).cpu()
-                found |= dict(zip(missing, vectors, strict=True))
-                # A file that changed while it was read must not be filed under its old content.
-                same = [key for key, file in missing.items() if model + digest(file) == key]
-                cache.put({key: found[key] for key in same})
-            yield torch.stack([found[key] for key in keys]).to(device_of(encoder))
+    def _look_up(self, photos: Iterator[_Photo], key: bytes | None) -> Iterator[_Photo]:
+        for some in _batched(photos, _FILES_PER_LOOKUP):
+            if self.cache is not None and key is not None:
+                found = self.cache.get([key + photo.digest.encode() for photo in some])
+                for photo in some:
+                    photo.embedding = found.get(key + photo.digest.encode())
+            yield from some
+
+    def _decode(self, photo: _Photo) -> _Photo:
+        content, photo.content = photo.content, b""
+        if photo.error is None and photo.embedding is None:
+            try:
+                photo.pixels = read_image(content, self.size, self.reading, origin=photo.file)
+            except InputError as error:
+                photo.error = error
+        return photo
+
+    def _embed(self, photos: list[_Photo], key: bytes | None, device: torch.device) -> Tensor:
+        rows = {p.row: p.embedding.to(device) for p in photos if p.embedding is not None}
+        if decoded := [(p, to_floats(p.pixels)) for p in photos if p.pixels is not None]:
+            fresh = self.inputs(torch.stack([pixels for _, pixels in decoded]), device)
+            pairs = [(photo, row) for (photo, _), row in zip(decoded, fresh, strict=True)]
+            rows |= {photo.row: row for photo, row in pairs}
+            if self.cache is not None and key is not None:
+                self.cache.put({key + photo.digest.encode(): row.detach() for photo, row in pairs})
+        return torch.stack([rows[photo.row] for photo in photos])
+
+
+def _read(photo: _Photo) -> _Photo:
+    try:
+        photo.content = read_bytes(photo.file)
+        photo.digest = content_digest(photo.content)
+    except InputError as error:
+        photo.error = error
+    return photo

@@ -8,13 +8,13 @@ from rdfml_ext.nn import Encoder
 from rdfml_ext.pool import Teacher
 from rdfml_ext.pool.cut_points import patch_size, possible_cuts
 from rdfml_ext.pool.cuts import Cut
-from rdfml_ext.pool.frozen import FrozenTeacher
+from rdfml_ext.pool.loaded import LoadedTeacher
 from rdfml_ext.pool.standalone import (
-    USUAL_SIZE,
+    DEFAULT_SIZE,
     feature_sizes,
     frozen_encoder,
+    standard_cut,
     traced_member,
-    usual_cut,
 )
 
 # Earlier layers are tapped where about these shares of the network's work are done.
@@ -26,23 +26,23 @@ _LARGER_SIZES = 288, 256
 def published_encoder(name: str) -> Encoder:
     """A published model's own features, at its own input size or at 224 pixels if that is less."""
     teacher = Teacher.from_name(name).load()
-    cut = usual_cut(teacher)
+    cut = standard_cut(teacher)
     return frozen_encoder([traced_member(teacher, [cut])], cut.size)
 
 
-def _enlarged(teacher: FrozenTeacher, cut: Cut, max_macs: float) -> Cut:
-    """The same layer on a larger image, if a budget was set and has room for that."""
-    if max_macs < math.inf and cut.size == USUAL_SIZE and patch_size(teacher) == 1:
-        for size in _LARGER_SIZES:
+def _enlarged(teacher: LoadedTeacher, cut: Cut, max_macs: float) -> Cut:
+    """Take the same layer on a larger image, which makes up for a wide photo's being stretched."""
+    if cut.size == DEFAULT_SIZE and patch_size(teacher) == 1:
+        for size in _LARGER_SIZES if max_macs < math.inf else _LARGER_SIZES[-1:]:
             for other in possible_cuts(teacher, size, max_macs):
                 if (other.layer, other.side, other.pooling) == (cut.layer, cut.side, cut.pooling):
                     return other
     return cut
 
 
-def layered_cuts(teacher: FrozenTeacher, max_macs: float = math.inf) -> list[Cut]:
-    """The usual cut, after a few earlier ones that the same pass gives for nothing."""
-    last = _enlarged(teacher, usual_cut(teacher, max_macs), max_macs)
+def layered_cuts(teacher: LoadedTeacher, max_macs: float = math.inf) -> list[Cut]:
+    """List the standard cut, after a few earlier ones that the same pass gives for nothing."""
+    last = _enlarged(teacher, standard_cut(teacher, max_macs), max_macs)
     earlier = [
         cut for cut in possible_cuts(teacher, last.size, last.macs - 1) if cut.pooling == "mean"
     ]
@@ -53,7 +53,7 @@ def layered_cuts(teacher: FrozenTeacher, max_macs: float = math.inf) -> list[Cut
     return [*dict.fromkeys(map(nearest, _DEPTHS if earlier else ())), last]
 
 
-def layered_encoder(teacher: FrozenTeacher, cuts: list[Cut]) -> Encoder:
+def layered_encoder(teacher: LoadedTeacher, cuts: list[Cut]) -> Encoder:
     """Its embedding is several layers' features, among which its head chooses."""
     encoder = frozen_encoder([traced_member(teacher, cuts)], cuts[0].size)
     encoder.learner = describe_learner(Auto(feature_sizes(teacher, cuts)))

@@ -1,5 +1,6 @@
 """How good a classifier is, and what is wrong with its examples."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,13 +17,15 @@ from rdfml_ext._support.seeds import generator
 from rdfml_ext.learners.calibration import folds
 from rdfml_ext.learners.classifier.examples import Examples
 from rdfml_ext.learners.classifier.fit import Fit
-from rdfml_ext.learners.copies import copy_groups
+from rdfml_ext.learners.copies import copy_groups, has_copy_among
 
 _Z = 1.959964  # for a 95% interval
 # Held-out answers share their fits, and each fit lacks some examples. With these allowances the
 # interval held the truth 95% of the time, on the validation classes of five sets of photographs.
 _INDEPENDENT_SHARE, _MISTAKES_FROM_HOLDING_OUT = 0.75, 0.15
 REJECT = 0.05
+# A held-out answer that merely differs from the label is far more often a mistake of the classifier.
+_DOUBTFUL_ODDS = 20
 _FOLDS, _TUNING_FOLDS = 10, 3
 _SHUFFLES, _MOST_TO_SHUFFLE = 3, 500  # Few examples are dealt into folds several times over.
 
@@ -57,6 +60,8 @@ class Review:
         labels, answers: Each image's. An answer is None where the image could not be tested.
         confidence: The probability that each image got for its own label, or None likewise.
         files: Each image's file, where that is known and has not changed.
+        doubts: The log-odds of each image's likeliest other class against its label.
+        left_out: The positions of images that were not tested, since it had learned from them.
 
     Example:
         >>> images = torch.rand(2, 3, 8, 8).repeat(4, 1, 1, 1) / 2 + torch.rand(8, 3, 8, 8) / 4
@@ -76,10 +81,12 @@ class Review:
     answers: list[Any]
     confidence: list[float | None]
     files: list[Path | None]
+    doubts: list[float]
+    left_out: list[int] = dataclasses.field(default_factory=list)
 
     def doubtful(self) -> list[int]:
-        """The suspects whose answer differs from their label."""
-        return [i for i in self.suspects if self.answers[i] not in (None, self.labels[i])]
+        """List the suspects whose label is more likely to be wrong than the answer is."""
+        return [i for i in self.suspects if self.doubts[i] > math.log(_DOUBTFUL_ODDS)]
 
     def __str__(self) -> str:
         tested = sum(answer is not None for answer in self.answers)
@@ -87,7 +94,7 @@ class Review:
         return (
             f"Accuracy {self.accuracy:.0%} (95% interval {low:.0%} to {high:.0%}) on {tested} "
             f"images, with {len(self.doubtful())} doubtful labels and {len(self.copies)} copied"
-        )
+        ) + f"; {len(self.left_out)} that it learned from are left out" * bool(self.left_out)
 
 
 def wilson_interval(share: float, count: float) -> tuple[float, float]:
@@ -98,7 +105,7 @@ def wilson_interval(share: float, count: float) -> tuple[float, float]:
 
 
 def held_out_interval(share: float, count: float) -> tuple[float, float]:
-    """For examples that were held out in turn, where Wilson's interval alone is too narrow."""
+    """Widen Wilson's interval for examples that were held out in turn."""
     count *= _INDEPENDENT_SHARE
     with_all_examples = share + _MISTAKES_FROM_HOLDING_OUT * (1 - share)
     return wilson_interval(share, count)[0], wilson_interval(with_all_examples, count)[1]
@@ -115,7 +122,7 @@ def example_folds(fit: Fit, shuffle: int = 0) -> list[Tensor]:
     return masks
 
 
-def review_examples(fit: Fit, encoder: nn.Module) -> Review:
+def review_examples(fit: Fit, encoder: nn.Module, files: list[Path | None]) -> Review:
     """Each example is answered by a classifier that was fitted, choices and all, without it."""
     few = fit.images is None and len(fit.targets) <= _MOST_TO_SHUFFLE
     shuffles = _SHUFFLES if few else 1
@@ -130,21 +137,43 @@ def review_examples(fit: Fit, encoder: nn.Module) -> Review:
         caught = None if unseen is None else _share(unseen < threshold)
         rejection = Rejection(_share(novelty.known < threshold), caught)
     tested = probabilities.sum(1) > 0
-    return _review(fit.classes, fit.examples(), probabilities, tested, rejection, held_out_interval)
+    return _review(
+        fit.classes, fit.examples(), files, probabilities, tested, rejection, held_out_interval
+    )
 
 
-def review_others(fit: Fit, others: Examples, probabilities: Tensor) -> Review:
+def review_others(
+    fit: Fit, others: Examples, files: list[Path | None], probabilities: Tensor
+) -> Review:
     """Images of classes that the classifier lacks show how well it rejects."""
     known = torch.tensor([label in set(fit.classes) for label in others.labels])
     if not known.any():
         raise InputError("none of these images has a label that is one of the classifier's classes")
-    rejection = None
+    fresh = ~_learned_from(fit, others)
+    if not (known & fresh).any():
+        raise InputError(
+            "the classifier has learned from all of these images, or from copies of them, so they "
+            "cannot test it; give others, or none to have the examples held out in turn"
+        )
+    tested, strangers, rejection = known & fresh, ~known & fresh, None
     if fit.has_repeats() and (novelty := fit.novelty()).can_reject(REJECT):
         rejected = novelty(others.embeddings) < novelty.threshold(REJECT)
-        rejection = Rejection(
-            _share(rejected[known]), None if known.all() else _share(rejected[~known])
-        )
-    return _review(fit.classes, others, probabilities.cpu(), known, rejection, wilson_interval)
+        caught = _share(rejected[strangers]) if strangers.any() else None
+        rejection = Rejection(_share(rejected[tested]), caught)
+    found = _review(
+        fit.classes, others, files, probabilities.cpu(), tested, rejection, wilson_interval
+    )
+    return dataclasses.replace(found, left_out=(~fresh).nonzero()[:, 0].tolist())
+
+
+def _learned_from(fit: Fit, others: Examples) -> Tensor:
+    """Mask the images that are among the examples or in the inbox, or are copies of those."""
+    examples = fit.examples()
+    position: dict[Any, int] = {}
+    labels = [position.setdefault(one, len(position)) for one in examples.labels + others.labels]
+    labelled = torch.cat([examples.embeddings.cpu(), others.embeddings.cpu()])
+    learned = [own.cpu() for own in (fit.embeddings, fit.unlabelled) if own is not None]
+    return has_copy_among(others.embeddings, torch.cat(learned), labelled, torch.tensor(labels))
 
 
 def _share(mask: Tensor) -> float:
@@ -154,6 +183,7 @@ def _share(mask: Tensor) -> float:
 def _review(
     classes: Sequence[Any],
     images: Examples,
+    files: list[Path | None],
     probabilities: Tensor,
     tested: Tensor,
     rejection: Rejection | None,
@@ -194,5 +224,6 @@ def _review(
         labels=images.labels,
         answers=answers,
         confidence=[p if ok else None for p, ok in zip(own.tolist(), tested, strict=True)],
-        files=images.files(),
+        files=files,
+        doubts=doubt.tolist(),
     )

@@ -4,44 +4,41 @@ The student's network stays as it was published. With a few hundred photos, tuni
 crops of them lowered its accuracy on validation classes.
 """
 
-import functools
 import warnings
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rdfml_ext.learners.auto import Auto
-from rdfml_ext.learners.classifier.examples import Examples
 from rdfml_ext.learners.classifier.fit import Fit, unlabelled_rows
-from rdfml_ext.learners.classifier.intake import Images, Intake, opened
+from rdfml_ext.learners.classifier.intake import Images, images_at
 
-USUAL_STUDENT = "timm:mobilenetv3_small_100.lamb_in1k"
+DEFAULT_STUDENT = "timm:mobilenetv3_small_100.lamb_in1k"
 # An image is taken for a stranger if it is less familiar than all but this share of the examples.
 _STRANGERS = 0.02
 
 
-class Lesson(NamedTuple):
-    images: Images
-    labels: list[Any]
-
-
 def best_logits(fit: Fit, encoder: nn.Module, logits: Tensor, embeddings: Tensor) -> Tensor:
-    """Of the inbox. An `auto` head that has learned from none yet first learns from this one."""
+    """Score the inbox. An `auto` head that has learned from none yet first learns from this one."""
     if not isinstance(fit.learner, Auto) or fit.unlabelled is not None:
         return logits
     embeddings = embeddings.to(fit.embeddings.device)
     sample = embeddings[unlabelled_rows(len(embeddings))]
-    return Fit.of(fit.examples(), fit.learner, encoder, sample).logits(encoder, embeddings)
+    return Fit.of(fit.examples(), fit.learner, encoder, fit.reading, sample).logits(
+        encoder, embeddings
+    )
 
 
-def lessons_from(fit: Fit, inbox: Images, logits: Tensor, embeddings: Tensor) -> list[Lesson]:
-    """`logits` and `embeddings` are the teacher's, of the inbox."""
-    examples, lessons = fit.examples(), []
-    files = examples.files()
+def labelled_images(
+    fit: Fit, files: list[Path | None], inbox: Images, logits: Tensor, embeddings: Tensor
+) -> list[tuple[Images, list[Any]]]:
+    """Label the student's images: the examples' `files`, and the inbox as the teacher scores it."""
+    examples, parts = fit.examples(), list[tuple[Images, list[Any]]]()
     labels = [label for label, file in zip(examples.labels, files, strict=True) if file]
     if labels:
-        lessons.append(Lesson(opened(list(filter(None, files))), labels))
+        parts.append((list(filter(None, files)), labels))
 
     answers = logits.argmax(1).cpu()
     kept = torch.ones(len(answers), dtype=torch.bool)
@@ -58,11 +55,6 @@ def lessons_from(fit: Fit, inbox: Images, logits: Tensor, embeddings: Tensor) ->
         rows += logits.log_softmax(1).argmax(0)[missing].tolist()  # the nearest that there is
         targets += missing
     if rows:
-        chosen = inbox[rows] if isinstance(inbox, Tensor) else inbox.at(torch.tensor(rows))
-        lessons.append(Lesson(chosen, [fit.classes[target] for target in targets]))
-    return lessons
-
-
-def as_examples(lessons: list[Lesson], intake: Intake) -> Examples:
-    parts = (Examples.read(*lesson, intake, keep_images=False) for lesson in lessons)
-    return functools.reduce(Examples.followed_by, parts)
+        labels = [fit.classes[target] for target in targets]
+        parts.append((images_at(inbox, torch.tensor(rows)), labels))
+    return parts

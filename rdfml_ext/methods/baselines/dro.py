@@ -12,16 +12,15 @@ from torch import Tensor, nn
 from rdfml_ext._support import ranks
 from rdfml_ext._support.registry import register
 from rdfml_ext._support.seeds import seeded
-from rdfml_ext._support.settings import Count, Index, NonNegative, Size, formerly
-from rdfml_ext.methods.baselines.fusion import Fusion, FusionConfig
+from rdfml_ext._support.settings import Count, Index, NonNegative, Size
+from rdfml_ext.methods.baselines.merging import TuningConfig, WeightMerging
 from rdfml_ext.training import Optimisation, Updater
 from rdfml_ext.training.method import Stateful
 
 
-@formerly(teachers_a_step="teachers_per_step")
-@dataclass(frozen=True)
-class DroConfig(FusionConfig):
-    """The defaults are the `fast` preset.
+@dataclass(frozen=True, kw_only=True)
+class DroConfig(TuningConfig):
+    """DRO's settings. The defaults are the `fast` preset.
 
     Attributes:
         teachers_per_step: How many teachers' weights a step learns to give.
@@ -56,7 +55,7 @@ class _HyperNetwork(nn.Module):
 
 
 @register
-class Dro(Fusion[DroConfig]):
+class Dro(WeightMerging[DroConfig]):
     """DRO (Wang et al., 2022), reconstructed from its abstract.
 
     A hyper-network maps a learned embedding a teacher to that teacher's weights, also from the
@@ -69,13 +68,16 @@ class Dro(Fusion[DroConfig]):
     """
 
     name = "dro"
-    presets: ClassVar[Mapping[str, DroConfig]] = {"fast": DroConfig(), "paper": DroConfig(5000)}
+    presets: ClassVar[Mapping[str, DroConfig]] = {
+        "fast": DroConfig(),
+        "paper": DroConfig(steps=5000, defend=False),
+    }
 
     def setup(self) -> None:
         super().setup()
         config = self.config
         with seeded(self.seed, "hyper-network"):
-            self.network = _HyperNetwork(len(self.pool), len(self._weights_of(0)), config)
+            self.network = _HyperNetwork(len(self.pool), len(self._weights_of(self._first)), config)
         self.update = Updater(self.network.to(self.device), config.optimisation, config.steps)
 
     def train_step(self) -> dict[str, float]:

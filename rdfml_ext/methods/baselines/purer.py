@@ -28,9 +28,9 @@ from rdfml_ext.training.optimisation import Optimisation, Updater
 _START_NOISE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PurerConfig(Config):
-    """The defaults are the `fast` preset: the published loop with fewer steps and images.
+    """PURER's settings. The defaults are the `fast` preset: the published loop with fewer steps and images.
 
     Attributes:
         teachers: How many have images at a time.
@@ -131,6 +131,7 @@ class Purer(PoolMethod[PurerConfig]):
     presets: ClassVar[Mapping[str, PurerConfig]] = {
         "fast": PurerConfig(),
         "paper": PurerConfig(
+            defend=False,
             steps=60_000,
             validate_every=500,
             learner=ProtoNet(),
@@ -143,17 +144,14 @@ class Purer(PoolMethod[PurerConfig]):
         ),
     }
 
+    variants: ClassVar[Mapping[str, Any]] = {"learner": "protonet"}
+
     @classmethod
     def variant(cls, name: str, learner: str = "protonet") -> Mapping[str, Any]:
         check_choice("learner", learner, ("protonet", "anil"))
         anil = Anil(inner_lr=0.1 if name == "fast" else 0.01)
         learned = {} if name == "fast" else {"encoder.task_ways": 5}
         return {"learner": anil, **learned} if learner == "anil" else {}
-
-    @classmethod
-    def preset(cls, name: str = "fast", learner: str = "protonet", **options: Any) -> PurerConfig:
-        """A preset with the learner "protonet" or "anil"."""
-        return super().preset(name, learner=learner, **options)
 
     def setup(self) -> None:
         require_logits(self._eligible_teachers(), self.name)
@@ -187,7 +185,7 @@ class Purer(PoolMethod[PurerConfig]):
         ranks.average([accuracy])
         self.plateau.observe(float(accuracy))
         metrics = {"loss": self.update(loss, step), "train_accuracy": 100 * float(accuracy)}
-        if self.selector.learns and not self.selector.vetted:
+        if self.selector.learns and self.selector.verdicts is None:
             self.reward(teachers)
             if (step + 1) % config.reseat_every == 0:
                 self._seat(step // config.reseat_every % len(seats.images), self.select(1)[0])

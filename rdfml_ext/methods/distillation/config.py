@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from rdfml_ext._support.errors import InputError
-from rdfml_ext._support.settings import Count, NonNegative, Positive, Share, Size, formerly
+from rdfml_ext._support.settings import Count, NonNegative, Positive, Share, Size
 from rdfml_ext.attacks.ball import check_eps
 from rdfml_ext.inversion import GeneratorImages, Recovery
 from rdfml_ext.inversion.images import QUICK_PYRAMID
@@ -15,15 +15,9 @@ from rdfml_ext.pool.cut_points import SMALL_MACS
 from rdfml_ext.training import Config, Optimisation
 
 
-@formerly(
-    least_tasks="min_tasks",
-    tasks_a_step="tasks_per_step",
-    images_a_round="images_per_round",
-    labellers_a_round="labellers_per_round",
-)
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DistillationConfig(Config):
-    """The defaults are the `fast` preset, but that it keeps fewer tasks in memory.
+    """Pool distillation's settings. The defaults are the `fast` preset.
 
     Attributes:
         steps: The student's training steps, which follow the recovery of images.
@@ -44,8 +38,6 @@ class DistillationConfig(Config):
         robust_weight, eps: The weight of the distance between the outputs on an image and on an
             adversarial copy within `eps` of it. Zero is natural training, and more trades clean
             accuracy for attacked.
-        choose: Whether large teachers are cut at a chosen layer and size, teachers are weighted,
-            and shapes join the recovered images. Otherwise all run whole, and count the same.
         large_macs: A teacher is large if one image costs it more multiply-adds than this. Large
             teachers are inverted only if recovered images are asked for and none is small.
         labelling_macs: The multiply-adds that labelling may cost over the whole run.
@@ -71,7 +63,7 @@ class DistillationConfig(Config):
     recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID, patches=10))
     min_tasks: Size = 100
     tasks_per_step: Size = 4
-    memory_tasks: Count = 1000
+    memory_tasks: Count = 400
     labellers: Count = 100
     anchors: Annotated[int, Meta(ge=2, le=8192)] = 1024
     rounds: Count = 20
@@ -85,7 +77,6 @@ class DistillationConfig(Config):
     fade: Share = 0.8
     robust_weight: NonNegative = 0.0
     eps: NonNegative = 8 / 255
-    choose: bool = True
     large_macs: Positive = SMALL_MACS
     labelling_macs: Positive = 6e12
     noise: NonNegative = 0.0
@@ -101,8 +92,9 @@ class DistillationConfig(Config):
             raise InputError("encoder.projection must be a number: the components to distil")
 
 
-FAST = DistillationConfig(memory_tasks=400)
+FAST = DistillationConfig()
 PAPER = FAST.replace(
+    defend=False,
     steps=60_000,
     batch=256,
     min_tasks=400,

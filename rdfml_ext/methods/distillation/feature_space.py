@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import widest_float
 
 # A teacher's response to N images: (N, D) blocks, such as its features and its predictions.
 Response = Sequence[Tensor]
@@ -62,6 +63,7 @@ class FeatureSpace:
             standard = _standardise(respond(teacher), shares(teacher))[0]
             gram = torch.addmm(gram, standard, standard.T)
         ranks.average([gram])
+        gram = gram if widest_float(gram.device) is torch.float64 else gram.cpu()
         variances, components = torch.linalg.eigh(
             (gram / gram.diagonal().mean().clamp_min(1e-12)).double()
         )
@@ -70,7 +72,11 @@ class FeatureSpace:
         stretch = spread**self.whitening
         # A target of unit variance a component, which is where a fresh linear head starts.
         stretch *= ((spread / stretch).square().sum() / len(gram) / self.dim).sqrt()
-        to_axes = F.pad(components * stretch / spread, (0, self.dim - len(spread))).float()
+        to_axes = (
+            F.pad(components * stretch / spread, (0, self.dim - len(spread)))
+            .float()
+            .to(self.device)
+        )
 
         def decoder(teacher: int) -> dict[str, Tensor]:
             standard, mean, scale = _standardise(respond(teacher), shares(teacher))

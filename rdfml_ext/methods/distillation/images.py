@@ -1,7 +1,9 @@
 """The mixture of image sources that a student is taught on."""
 
+import math
 import os
-from collections.abc import Mapping
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,21 @@ from torch import Tensor
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.registry import register
+from rdfml_ext._support.seeds import generator
 from rdfml_ext.inversion.shapes import Shapes
 from rdfml_ext.inversion.sources import IMAGE_SOURCES, GivenImages, ImageSource
 from rdfml_ext.methods.distillation.config import FAST, DistillationConfig
 from rdfml_ext.methods.memory import MemoryBank
+from rdfml_ext.nn import BNStatLoss
 from rdfml_ext.nn.augment import fade_colours, mix_images, shift_and_flip
 from rdfml_ext.nn.preprocess import check_pixel_range
+from rdfml_ext.pool.loaded import LoadedTeacher
 
 # A user's images are joined by shapes until there are this many of them.
 _ENOUGH_ALONE = 2000
+# In deviations. Pools of four sets of photographs had 0.2 to 0.4, and pools of drawings over 0.65.
+_MOST_GAP = 0.55
+_JUDGED_SHAPES, _TINY = 128, 1e-5
 
 
 @register
@@ -47,7 +55,7 @@ def _source(given: Any) -> ImageSource:
 
 
 def requested_sources(images: Any) -> dict[ImageSource, float]:
-    """What `images=` stands for: each source and its weight. Empty if it is None."""
+    """Read `images=` as each source and its weight. Empty if it is None."""
     if images is None:
         return {}
     if isinstance(images, list | tuple) and images and all(map(_is_whole_source, images)):
@@ -65,27 +73,62 @@ def requested_sources(images: Any) -> dict[ImageSource, float]:
     return {source: 1.0}
 
 
+def stored_sources(description: Mapping[str, Any] | None) -> dict[ImageSource, float]:
+    """Make the sources of a run that is resumed again, unless one was the user's own images."""
+    stored = (description or {}).get("images", [])
+    if not all(entry["source"] in IMAGE_SOURCES for entry in stored):
+        return {}
+    return {IMAGE_SOURCES[entry["source"]](): entry["share"] for entry in stored}
+
+
 def _is_whole_source(item: Any) -> bool:
-    """Otherwise a list holds single images."""
+    """Tell a list of sources from a list of single images."""
     if not isinstance(item, str | os.PathLike):
         return isinstance(item, ImageSource)
     return item in IMAGE_SOURCES or not Path(item).is_file() or Path(item).suffix == ".npz"
 
 
+@torch.no_grad()
+def shapes_suit(teachers: Sequence[LoadedTeacher], device: torch.device) -> bool:
+    """Say whether made-up pictures give these teachers about the statistics that they were trained on.
+
+    They do for teachers of photographs, and recovered images then add nothing.
+    """
+    shapes = Shapes().draw(_JUDGED_SHAPES, 32, generator("suit")).to(device)
+
+    def squared_gap(mean: Tensor, var: Tensor, running_mean: Tensor, running_var: Tensor) -> Tensor:
+        ratio = (var + _TINY) / (running_var + _TINY)
+        return (
+            (mean - running_mean).square() / (running_var + _TINY) + ratio.log().square() / 4
+        ).mean()
+
+    def gap(teacher: LoadedTeacher) -> float:
+        if not teacher.has_bn:
+            return math.inf
+        with BNStatLoss(teacher, distance=squared_gap) as stats:
+            teacher(shapes)
+            return float(torch.stack(list(stats.terms().values())).mean().sqrt())
+
+    return statistics.median(map(gap, teachers)) < _MOST_GAP
+
+
 class ImageMixture:
-    """The requested sources; or shapes, and recovered images if there are teachers to invert."""
+    """The requested sources; or shapes, and recovered images if `can_recover` says that they help."""
 
     def __init__(
-        self, requested: Mapping[ImageSource, float], config: DistillationConfig, can_recover: bool
+        self,
+        requested: Mapping[ImageSource, float],
+        config: DistillationConfig,
+        can_recover: Callable[[], bool],
     ) -> None:
         self.recovered = RecoveredImages(config)
         weights: dict[ImageSource, float] = {
             self.recovered if isinstance(source, RecoveredImages) else source: weight
             for source, weight in requested.items()
         }
-        if not weights and can_recover:
+        if not weights and can_recover():
             weights[self.recovered] = 1.0
-        if not requested and (config.choose or not can_recover):
+        if not requested:
             weights[Shapes()] = 1.0
         self.shares = {source: weight / sum(weights.values()) for source, weight in weights.items()}
 

@@ -1,6 +1,7 @@
 """Which teachers label the student's images, where they are cut, and how much each counts."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,13 +17,15 @@ from rdfml_ext.pool.cut_points import WholeMacs, default_cut, patch_size
 from rdfml_ext.pool.cuts import Cut
 
 
-class _Taste(NamedTuple):
-    thrift: float  # the points that a cut must gain to cost double, and label half as many images
+class _Preference(NamedTuple):
+    cost_penalty: (
+        float  # the points that a cut must gain to cost double, and label half as many images
+    )
     fall: float  # a teacher this many points behind the best counts 1/e as much
 
 
 # On made-up images a deep layer, or a large teacher, passes on less of its lead on real ones.
-_ON_REAL, _ON_MADE_UP = _Taste(2.5, 3.0), _Taste(4.0, 6.0)
+_ON_REAL, _ON_MADE_UP = _Preference(2.5, 3.0), _Preference(4.0, 6.0)
 # Without validation data a teacher's weight is this power of its size, which gives a ResNet-18
 # among a hundred Conv4s about the share that validation does.
 _SIZE_POWER = 2 / 3
@@ -37,13 +40,14 @@ class Labeller(NamedTuple):
     cut: Cut | None = None  # None runs it whole, for its features and its predictions
 
 
-class Panel:
+class Labellers:
     """Sorts a pool's teachers into small and large, and chooses the labellers among them.
 
     Attributes:
+        black_boxes, eligible: The teachers that only answer, and the others.
         with_heads: The teachers that give logits, and so can be inverted.
         small: Those of them that are cheap enough to run whole.
-        labellers: By index in the pool, once they are chosen.
+        chosen: By index in the pool, once they are chosen.
     """
 
     def __init__(
@@ -53,21 +57,31 @@ class Panel:
         config: DistillationConfig,
         device: torch.device,
     ) -> None:
-        self.pool, self.eligible, self.config, self.device = pool, eligible, config, device
+        self.pool, self.config, self.device = pool, config, device
         self._whole_macs = WholeMacs(pool, device)
-        self.with_heads = [index for index in eligible if pool[index].facts.num_classes > 1]
-        limit = config.large_macs if config.choose else math.inf
-        self.small = [index for index in self.with_heads if self._whole_macs(index) <= limit]
-        self.labellers: dict[int, Labeller] = {}
+        self.black_boxes = [index for index in eligible if pool[index].answers_only]
+        self.eligible = [index for index in eligible if not pool[index].answers_only]
+        self.with_heads = [index for index in self.eligible if pool[index].facts.num_classes > 1]
+        self.small = [
+            index for index in self.with_heads if self._whole_macs(index) <= config.large_macs
+        ]
+        self.chosen: dict[int, Labeller] = {}
 
     def choose(
         self, shares: Tensor, val: ImageSet | None, size: int, real_images: bool, seed: int
     ) -> dict[int, Labeller]:
-        """`shares` are the selector's probabilities, with their ties broken."""
+        """Choose and weigh the labellers. `shares` are the selector's probabilities, with their ties broken."""
+        chosen = self._with_layers(shares, val, size, real_images, seed) if self.eligible else {}
+        # Nothing is known of a black box's size, so it counts as a typical one of the others.
+        typical = statistics.median([one.weight for one in chosen.values()] or [1.0])
+        return dict(
+            sorted((chosen | dict.fromkeys(self.black_boxes, Labeller(typical, 0))).items())
+        )
+
+    def _with_layers(
+        self, shares: Tensor, val: ImageSet | None, size: int, real_images: bool, seed: int
+    ) -> dict[int, Labeller]:
         config = self.config
-        if not config.choose:
-            likeliest = shares.topk(min(config.labellers, len(self.eligible))).indices.tolist()
-            return {index: Labeller(1.0, self._whole_macs(index)) for index in sorted(likeliest)}
         budget = config.labelling_macs / (config.rounds * _LEAST_IMAGES)
         found = (
             self._by_size(size, budget)
@@ -96,13 +110,13 @@ class Panel:
     def _by_score(
         self, val: ImageSet, size: int, budget: float, real_images: bool, seed: int
     ) -> dict[int, Labeller]:
-        config, (thrift, fall) = self.config, _ON_REAL if real_images else _ON_MADE_UP
+        config, (cost_penalty, fall) = self.config, _ON_REAL if real_images else _ON_MADE_UP
         search = Search(
             self.pool,
             val,
             size=size,
             max_macs=budget,
-            thrift=thrift,
+            cost_penalty=cost_penalty,
             free_macs=config.labelling_macs / (config.rounds * _MOST_IMAGES),
             keep=4,
             seed=seed,
@@ -131,18 +145,20 @@ class Panel:
         config = self.config
         if config.images_per_round is not None:
             return config.images_per_round
-        macs = max(1, sum(self.labellers[index].macs for index in labellers))
+        macs = max(1, sum(self.chosen[index].macs for index in labellers))
         affordable = min(config.labelling_macs / macs, _MOST_PIXELS / size**2) / config.rounds
         # More than the student will see twice would be wasted.
         useful = config.steps * config.batch / (2 * config.rounds)
         return math.ceil(min(max(affordable, _LEAST_IMAGES), _MOST_IMAGES, useful))
 
     def table(self) -> list[dict[str, Any]]:
-        """A row for each large labeller, and one for the small ones together."""
-        total = sum(labeller.weight for labeller in self.labellers.values())
-        groups = [(self.pool[i].name, [one]) for i, one in self.labellers.items() if one.cut]
-        if small := [one for one in self.labellers.values() if not one.cut]:
-            groups.append((f"{len(small)} run whole", small))
+        """Give a row for each large labeller, and one for the small ones together."""
+        total = sum(labeller.weight for labeller in self.chosen.values())
+        groups = [(self.pool[i].label, [one]) for i, one in self.chosen.items() if one.cut]
+        for kind, asked in ("run whole", False), ("only answer", True):
+            own = (one for i, one in self.chosen.items() if self.pool[i].answers_only == asked)
+            if whole := [one for one in own if not one.cut]:
+                groups.append((f"{len(whole)} {kind}", whole))
         return [
             {
                 "teacher": name,
@@ -158,11 +174,11 @@ class Panel:
         # Plain tuples, which `torch.load` accepts.
         return {
             index: (weight, macs, cut and tuple(cut))
-            for index, (weight, macs, cut) in self.labellers.items()
+            for index, (weight, macs, cut) in self.chosen.items()
         }
 
     def load_state_dict(self, state: Mapping[Any, Any]) -> None:
-        self.labellers = {
+        self.chosen = {
             index: Labeller(weight, macs, cut and Cut(*cut))
             for index, (weight, macs, cut) in state.items()
         }

@@ -1,8 +1,7 @@
 """The phases of pool distillation."""
 
 import functools
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -12,14 +11,15 @@ from torch import Tensor, nn
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device, batch_statistics
 from rdfml_ext._support.errors import InputError
+from rdfml_ext._support.progress import progress_bar
 from rdfml_ext._support.ranges import noisy_on_purpose
 from rdfml_ext._support.registry import register
 from rdfml_ext._support.seeds import generator
 from rdfml_ext.attacks.steps import ascend, random_offset
 from rdfml_ext.data import ImageSet
-from rdfml_ext.data.embedding import batch_size
 from rdfml_ext.data.image_set import largest_side
 from rdfml_ext.data.images import to_bytes, to_floats
+from rdfml_ext.evaluation.screening.procedure import queries_of_audit
 from rdfml_ext.inversion.sources import GivenImages
 from rdfml_ext.methods.distillation.config import (
     FAST,
@@ -30,31 +30,37 @@ from rdfml_ext.methods.distillation.config import (
     DistillationConfig,
 )
 from rdfml_ext.methods.distillation.feature_space import FeatureSpace, Response
-from rdfml_ext.methods.distillation.images import ImageMixture, requested_sources
-from rdfml_ext.methods.distillation.labellers import Panel
-from rdfml_ext.methods.distillation.lessons import Lessons
+from rdfml_ext.methods.distillation.images import (
+    ImageMixture,
+    requested_sources,
+    shapes_suit,
+    stored_sources,
+)
+from rdfml_ext.methods.distillation.labellers import Labellers
+from rdfml_ext.methods.distillation.questions import filled, image_count, question_counts, spans
+from rdfml_ext.methods.distillation.responses import Responder
 from rdfml_ext.methods.distillation.student import fit_last_layer, published_student
+from rdfml_ext.methods.distillation.training_set import TrainingSet
 from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.robustness import robust_accuracy
 from rdfml_ext.methods.selection import Selector
 from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.pool import ModelPool, Teacher
-from rdfml_ext.pool.cuts import CutTeacher
 from rdfml_ext.pool.pool import require_logits
 from rdfml_ext.training import Updater
 from rdfml_ext.training.method import Stateful
 
-_TEACHER_BATCH = 64  # Activations then stay in cache.
+_JUDGES = 8  # The small teachers by which it is decided whether to recover images.
 
 
 @register
 class PoolDistillation(PoolMethod[DistillationConfig]):
-    """Teaches a small encoder the features of a whole pool.
+    """Teaches a small encoder the features of a whole pool, or just its answers.
 
     Args:
-        images: What the student is taught on. By default that is procedural shapes, and images
-            recovered from the small teachers. Give your own unlabelled images as a folder, a
+        images: What the student is taught on. By default that is procedural shapes; and, unless
+            those suit the small teachers, images recovered from them. Give your own unlabelled images as a folder, a
             tensor or an `ImageSet`; or an `ImageSource` or its name; or a mapping of several of
             these to their weights.
         robust: With a preset's name as `config`, take its attack-resistant variant.
@@ -74,42 +80,42 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
     name = "distill"
     presets: ClassVar[Mapping[str, DistillationConfig]] = {"fast": FAST, "paper": PAPER}
 
+    variants: ClassVar[Mapping[str, Any]] = {"robust": False, "published": False}
+    takes: ClassVar[Collection[str]] = (*PoolMethod.takes, "images", "student", "max_macs")
+
     def __init__(
         self,
         pool: ModelPool,
         *,
         images: Any = None,
         val: Any = None,
-        config: DistillationConfig | str = "fast",
+        config: DistillationConfig | str | None = None,
         robust: bool = False,
-        select: Selector | str = "uniform",
+        select: Selector | str | None = None,
         screening: bool = True,
         student: nn.Module | Teacher | str | None = None,
         max_macs: float | None = None,
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        if robust and not isinstance(config, str):
+        if robust and isinstance(config, DistillationConfig):
             raise InputError("robust goes with a preset's name; in a config, set robust_weight")
-        self._requested = requested_sources(images)
         student = Teacher.from_name(student) if isinstance(student, str) else student
         self._published = student if isinstance(student, Teacher) else None
-        if isinstance(config, str):
-            config = self.preset(config, robust, published=self._published is not None)
-        config = self._resolve_config(config)
-        config = config if max_macs is None else config.replace(max_macs=max_macs)
-        if config.max_macs is not None and self._published is None:
-            warnings.warn(f"{self.name} does not use --max-macs without --student", stacklevel=2)
+        self._requested = requested_sources(images)
         super().__init__(
             pool,
             val=val,
-            config=config,
             select=select,
             screening=screening,
             student=None if isinstance(student, Teacher) else student,
             seed=seed,
             device=device,
         )
+        options = {"robust": robust, "published": self._published is not None}
+        self._choose_config(config, options, {} if max_macs is None else {"max_macs": max_macs})
+        if self.config.max_macs is not None and self._published is None:
+            raise InputError("max_macs= bounds a published model, which student= must name")
 
     @classmethod
     def variant(cls, name: str, robust: bool = False, published: bool = False) -> Mapping[str, Any]:
@@ -117,49 +123,59 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             return PUBLISHED_ROBUST if robust else PUBLISHED
         return ROBUST if robust else {}
 
-    @classmethod
-    def preset(cls, name: str = "fast", robust: bool = False, **options: Any) -> DistillationConfig:
-        """A preset: "fast", or "paper", with the TEAPOT paper's generator and number of steps.
-
-        `published=True` gives the settings that suit a published student.
-        """
-        return super().preset(name, robust=robust, **options)
-
     def _given_images(self) -> list[ImageSet]:
         return [source.images for source in self._requested if isinstance(source, GivenImages)]
 
     def _image_sets(self) -> Iterable[ImageSet]:
         return [*super()._image_sets(), *self._given_images()]
 
-    def _is_slow_to_set_up(self) -> bool:
-        return self._published is not None or super()._is_slow_to_set_up()
+    def defend(self) -> tuple[ModelPool, Selector]:
+        if counts := question_counts(self.defence.pool, False, self._useful_images()):
+            extra = (
+                0
+                if self.val is None
+                else sum(queries_of_audit(self.defence.pool[i].max_queries) for i in counts)
+            )
+            budgets = sum(self.defence.pool[index].max_queries for index in counts)
+            self.say(
+                f"This run makes at most {min(budgets, sum(counts.values()) + extra):,} queries of "
+                f"{len(counts)} teachers that only answer, within each one's max_queries."
+            )
+        images = next(iter(self._given_images()), None)
+        return self.defence.apply(self, images, takes_black_boxes=True)
+
+    def _useful_images(self) -> int:
+        """Give the most images worth labelling: the student should see each twice."""
+        config = self.config
+        wanted = config.images_per_round and config.rounds * config.images_per_round
+        return max(2, wanted or config.steps * config.batch // 2)
+
+    def _recovery_helps(self) -> bool:
+        judges = self.labellers.small[:: -(-len(self.labellers.small) // _JUDGES) or 1]
+        models = [self.pool.load(index, self.device) for index in judges]
+        return bool(judges) and not ranks.on_first_rank(lambda: shapes_suit(models, self.device))
 
     def _new_student(self) -> Encoder:
         if (model := self._published) is None:
             return self.new_encoder()
         side = max(map(largest_side, self._given_images()), default=None)
-        return ranks.on_first_rank(
-            lambda: published_student(
-                model,
-                self.val,
-                self.config.max_macs,
-                side,
-                self.config.encoder.projection,
-                self.seed,
-                self.device,
-            )
-        ).to(self.device)
+        budget, projection = self.config.max_macs, self.config.encoder.projection
+        return published_student(model, self.val, budget, side, projection, self.seed, self.device)
 
     def setup(self) -> None:
         config = self.config
         self.encoder = self._new_student()
+        self.encoder.robust = config.robust_weight > 0
         self.update = Updater(self.encoder, config.optimisation, config.steps)
-        self.panel = Panel(self.pool, self.eligible(), config, self.device)
-        self.images = ImageMixture(self._requested, config, can_recover=bool(self.panel.small))
+        self.labellers = Labellers(self.pool, self.eligible(), config, self.device)
+        requested = self._requested or stored_sources(self.stored)
+        self.images = ImageMixture(requested, config, self._recovery_helps)
         self.memory = self.images.recovered.memory
         self.space = FeatureSpace(self.encoder.dim, config.whitening, self.device)
-        self.lessons = Lessons(config.rounds, self.device)
-        self._inverted = set(self.panel.small or self.panel.with_heads)
+        self.training_set = TrainingSet(
+            1 if self.labellers.black_boxes else config.rounds, self.device
+        )
+        self._inverted = set(self.labellers.small or self.labellers.with_heads)
         if self.images.needs_recovery and not self._inverted:
             require_logits(self._eligible_teachers(), "recovering images")
         tasks = max(config.min_tasks, len(self._inverted)) * self.images.needs_recovery
@@ -167,6 +183,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
 
     @property
     def total_steps(self) -> int:
+        self.prepare()
         return self._recovery_steps + self.config.steps
 
     def train_step(self) -> dict[str, float]:
@@ -175,13 +192,17 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             return self._recover_images()
         if step == 0:
             self._choose_labellers()
-            self._fit_target_space()
         round_number, into_round = divmod(step, max(1, config.steps // (2 * config.rounds)))
-        if into_round == 0 and round_number < config.rounds:
+        if step == 0 and self.labellers.black_boxes:
+            self._label_by_asking()
+        elif into_round == 0 and round_number < config.rounds and not self.labellers.black_boxes:
+            if step == 0:
+                anchors = self._fresh_images(config.anchors, self._anchor_rng)
+                self._fit_target_space(functools.partial(self._respond, anchors))
             self._label_fresh_images()
         if step == 0 and self._published is not None:
-            batches = self.lessons.images.split(config.batch)
-            fit_last_layer(self.encoder, map(to_floats, batches), self.lessons.targets)
+            batches = self.training_set.images.split(config.batch)
+            fit_last_layer(self.encoder, map(to_floats, batches), self.training_set.targets)
         return self._train_student(step)
 
     def _recover_images(self) -> dict[str, float]:
@@ -200,14 +221,15 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         )
         real = any(isinstance(source, GivenImages) for source in self.images.shares)
         choose = functools.partial(
-            self.panel.choose, shares, self.val, self.encoder.input_size, real, self.seed
+            self.labellers.choose, shares, self.val, self.encoder.input_size, real, self.seed
         )
-        self.panel.labellers = ranks.on_first_rank(choose)
+        self.labellers.chosen = self.labellers.chosen or ranks.on_first_rank(choose)
 
-    def _fit_target_space(self) -> None:
-        config, labellers = self.config, self.panel.labellers
-        whole = [index for index, labeller in labellers.items() if not labeller.cut]
-        classes = sum(self.pool[index].facts.num_classes for index in whole)
+    def _fit_target_space(self, respond: Callable[[int], Response], classes: int = 0) -> None:
+        """Find the components of the responses. `classes` are those of the black boxes."""
+        config, labellers = self.config, self.labellers.chosen
+        whole = [i for i, one in labellers.items() if not (one.cut or self.pool[i].answers_only)]
+        classes += sum(self.pool[index].facts.num_classes for index in whole)
         of_features = config.balance / (config.balance + classes)
 
         def shares(index: int) -> list[float]:
@@ -215,31 +237,63 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             weight = labellers[index].weight
             return [weight * of_features, weight * (1 - of_features)] if both else [weight]
 
-        anchors = self._fresh_images(config.anchors, self._anchor_rng)
-        self.space.fit(list(labellers), functools.partial(self._respond, anchors), shares)
+        self.space.fit(list(labellers), respond, shares)
+
+    def _label_by_asking(self) -> None:
+        """Label one set of images for the whole run, each by all the teachers that can afford it."""
+        config, labellers, useful = self.config, self.labellers, self._useful_images()
+        audited = self.val is not None and self.selector.verdicts is not None
+        counts = question_counts(self.pool, audited, useful)
+        counts = {index: counts[index] for index in labellers.black_boxes}
+        total = max(2, image_count(counts, bool(labellers.eligible), useful))
+        pixels = to_bytes(
+            self.images.draw(total, self.encoder.input_size, generator(self.seed, "questions"))
+        )
+
+        def ask(index: int) -> Tensor:
+            rows, logits = self.answers.ask(self.pool, index, pixels[: counts[index]])
+            return filled(rows, (logits / config.temperature).softmax(1), counts[index])
+
+        answers = ranks.on_first_rank(lambda: {i: ask(i) for i in progress_bar(counts, "asking")})
+
+        def respond(rows: range, teacher: int) -> Response:
+            if teacher not in answers:
+                return self._respond(
+                    to_floats(pixels[rows.start : rows.stop]).to(self.device), teacher
+                )
+            own = answers[teacher][rows.start : rows.stop]
+            return [filled(torch.arange(len(own)), own, len(rows)).to(self.device)]
+
+        anchors = range(min(config.anchors, total))
+        classes = sum(own.shape[1] for own in answers.values())
+        self._fit_target_space(functools.partial(respond, anchors), classes)
+        for rows in spans(list(counts.values()), total):
+            able = [index for index in self.space.teachers if counts.get(index, total) >= rows.stop]
+            targets = self.space.locate(able, functools.partial(respond, rows))
+            self.training_set.add(pixels[rows.start : rows.stop], targets)
 
     def _label_fresh_images(self) -> None:
-        if self.lessons.labellers:
-            self.reward(self.lessons.labellers)
+        if self.training_set.labellers:
+            self.reward(self.training_set.labellers)
         rng, candidates = self.rng("round", per_rank=False), torch.tensor(self.space.teachers)
         weights = torch.tensor(
-            [self.panel.labellers[index].weight for index in self.space.teachers]
+            [self.labellers.chosen[index].weight for index in self.space.teachers]
         )
         count = min(self.config.labellers_per_round, len(candidates))
         drawn = (self.selector.probabilities[candidates] * weights).multinomial(
             count, generator=rng
         )
-        self.lessons.labellers = labellers = candidates[drawn].tolist()
+        self.training_set.labellers = labellers = candidates[drawn].tolist()
         images = self._fresh_images(
-            self.panel.images_per_round(labellers, self.encoder.input_size), rng
+            self.labellers.images_per_round(labellers, self.encoder.input_size), rng
         )
         mine = images.tensor_split(ranks.world_size())[ranks.rank()]
         targets = self.space.locate(labellers, functools.partial(self._respond, mine))
-        self.lessons.add(to_bytes(images), torch.cat(ranks.gather(targets.cpu())))
+        self.training_set.add(to_bytes(images), torch.cat(ranks.gather(targets.cpu())))
 
     def _train_student(self, step: int) -> dict[str, float]:
         config, rng = self.config, self.rng("batch")
-        images, targets = self.lessons.draw(ranks.my_share(config.batch), rng)
+        images, targets = self.training_set.draw(ranks.my_share(config.batch), rng)
         images = self._view(images, rng)
         if config.noise > 0:  # The rest stay clean, as a classifier's examples will be.
             images[len(images) // 4 :] += config.noise * torch.randn_like(
@@ -255,29 +309,11 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
     def _view(self, images: Tensor, rng: torch.Generator) -> Tensor:
         return shift_and_flip(images, rng, self.config.recovery.flip)
 
-    @torch.no_grad()
     def _respond(self, images: Tensor, teacher: int) -> Response:
-        model, cut = self.pool.load(teacher, self.device), self.panel.labellers[teacher].cut
-        if cut is not None:
-            network, parts = (
-                CutTeacher(model, [cut]),
-                images.split(batch_size(cut.size, self.device)),
-            )
-            with self.autocast():
-                features = torch.cat([network(part)[0] for part in parts]).float()
-            # The square root evens out channels that seldom fire and those that dominate.
-            return [features.sign() * features.abs().sqrt()]
-        # Each sees its own shifts and mirror images, so the teachers' consensus ignores both.
-        rng = generator(self.seed, "view", self.steps_done, teacher)
-        on_cpu = self.device.type == "cpu"
-        count = _TEACHER_BATCH if on_cpu else batch_size(model.preprocess.size, self.device)
-        with self.autocast():
-            found = [
-                model.features_and_logits(self._view(part, rng)) for part in images.split(count)
-            ]
-        features, logits = (torch.cat(column).float() for column in zip(*found, strict=True))
-        predictions = (logits / self.config.temperature).softmax(1)
-        return [features, predictions] if model.num_classes > 1 else [features]
+        keys = self.seed, "view", self.steps_done
+        return Responder(self.pool, self.labellers.chosen, self.config, self.device, keys)(
+            images, teacher
+        )
 
     def _loss(self, images: Tensor, targets: Tensor, step: int, rng: torch.Generator) -> Tensor:
         config = self.config
@@ -315,7 +351,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         return scores
 
     def summary(self) -> dict[str, Any]:
-        return super().summary() | ({"table": self.panel.table()} if self.finished else {})
+        return super().summary() | ({"table": self.labellers.table()} if self.finished else {})
 
     def describe(self) -> dict[str, Any]:
         description = super().describe() | {"images": self.images.describe()}
@@ -324,7 +360,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         return description
 
     def parts(self) -> Mapping[str, Stateful]:
-        names = "update", "memory", "panel", "space", "lessons", "selector"
+        names = "update", "memory", "labellers", "space", "training_set", "selector"
         return {name: getattr(self, name) for name in names}
 
     def sample_images(self) -> Tensor | None:

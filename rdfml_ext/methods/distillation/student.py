@@ -11,10 +11,10 @@ from rdfml_ext._support.devices import eval_mode
 from rdfml_ext._support.errors import InputError
 from rdfml_ext._support.seeds import seeded
 from rdfml_ext.data import ImageSet
-from rdfml_ext.methods.frozen import FrozenConfig, FrozenFeatures
+from rdfml_ext.methods.frozen import FrozenFeatures
 from rdfml_ext.nn.encoder import Encoder
-from rdfml_ext.nn.program.trainable import TrainableProgram
 from rdfml_ext.pool import ModelPool, Teacher
+from rdfml_ext.program.trainable import TrainableProgram
 
 _RIDGE = 1e-2  # as a share of the features' mean variance
 
@@ -34,9 +34,9 @@ def published_student(
         largest_side: That of the images that it will see. It takes them no larger, so that an
             attack in training has the pixels that a real one has.
     """
-    config = FrozenConfig(max_macs=max_macs)
-    choice = FrozenFeatures(ModelPool([model]), val, config=config, seed=seed, device=device)
-    choice.step()
+    choice = FrozenFeatures(
+        ModelPool([model]), val, max_macs, select="uniform", seed=seed, device=device
+    )
     frozen = choice.encoder
     backbone: Any = frozen.backbone
     for member in backbone.members:
@@ -56,6 +56,7 @@ def fit_last_layer(encoder: Encoder, batches: Iterable[Tensor], targets: Tensor)
     """By ridge regression. The gradients of a random layer would undo what the student knows."""
     with eval_mode(encoder):
         features = torch.cat([encoder.backbone(encoder.preprocess(batch)) for batch in batches])
+    features, targets = features.cpu(), targets.cpu()  # Not every device has float64.
     mean = features.mean(0)
     centred = (features - mean).double()
     moments = centred.T @ centred

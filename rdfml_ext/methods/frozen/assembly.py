@@ -3,11 +3,9 @@
 from rdfml_ext.learners import ProtoNet
 from rdfml_ext.learners.registry import describe_learner
 from rdfml_ext.methods.frozen.combination import Combination
-from rdfml_ext.nn.encoder import FROZEN, Encoder, EncoderSpec
+from rdfml_ext.nn.encoder import Encoder
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.pool.standalone import frozen_encoder, traced_member
-
-SPEC = EncoderSpec(FROZEN, mean=(0.0,), std=(1.0,))  # Each member normalises for itself.
 
 
 def assemble(pool: ModelPool, combination: Combination, size: int) -> Encoder:

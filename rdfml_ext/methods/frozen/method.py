@@ -1,14 +1,13 @@
 """Frozen features train nothing. They make one choice, and store it."""
 
 import math
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 import torch
 from msgspec import Meta
-from torch import Tensor, nn
+from torch import Tensor
 
 from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device
@@ -20,7 +19,8 @@ from rdfml_ext.evaluation.calibration import calibration_from
 from rdfml_ext.evaluation.search import Search
 from rdfml_ext.learners import ProtoNet
 from rdfml_ext.learners.registry import describe_learner
-from rdfml_ext.methods.frozen.assembly import SPEC, assemble
+from rdfml_ext.methods.defence import Defence
+from rdfml_ext.methods.frozen.assembly import assemble
 from rdfml_ext.methods.frozen.combination import (
     Combination,
     Part,
@@ -28,51 +28,43 @@ from rdfml_ext.methods.frozen.combination import (
     default_combination,
 )
 from rdfml_ext.methods.frozen.table import tabulate
-from rdfml_ext.methods.pool_method import PoolMethod
 from rdfml_ext.methods.selection import Selector
 from rdfml_ext.nn.encoder import (
     FROZEN,
     Encoder,
-    EncoderSpec,
     describe_encoder,
     rebuild_encoder,
     warn_if_unsafe_to_open,
 )
 from rdfml_ext.nn.frozen_backbone import MAX_MEMBERS
 from rdfml_ext.pool import ModelPool
-from rdfml_ext.training import Config
+from rdfml_ext.training.config import RecipeConfig
+from rdfml_ext.training.recipe import Recipe
+from rdfml_ext.training.run import Run
 from rdfml_ext.training.session import Session
 
-_SETTINGS = ("max_macs", "max_members", "thrift", "guard")  # Those that it does not ignore.
 
-
-@dataclass(frozen=True)
-class FrozenConfig(Config):
-    """Nothing is trained, so of the settings that all methods share, none applies.
+@dataclass(frozen=True, kw_only=True)
+class FrozenConfig(RecipeConfig):
+    """The settings of frozen features.
 
     Attributes:
         max_macs: The most multiply-adds that one image may cost the encoder.
         max_members: The most models that are combined.
-        thrift: The points of validation accuracy that doubling the cost must gain.
+        cost_penalty: The points of validation accuracy that doubling the cost must gain.
 
     Example:
         >>> rx.FrozenConfig().replace(max_members=4).max_members
         4
     """
 
-    encoder: EncoderSpec = field(default_factory=lambda: SPEC)
     max_macs: Positive | None = None
     max_members: Annotated[int, Meta(ge=1, le=MAX_MEMBERS)] = 32
-    thrift: NonNegative = 0.2
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.steps != 1 or self.encoder != SPEC:
-            raise InputError("frozen features have no steps to set, and choose their own encoder")
+    cost_penalty: NonNegative = 0.2
 
 
 @register
-class FrozenFeatures(PoolMethod[FrozenConfig]):
+class FrozenFeatures(Recipe[FrozenConfig]):
     """Makes an encoder from a pool's own features, with no training.
 
     On the validation classes it chooses the members, each one's layer and input size, and their
@@ -83,6 +75,7 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         val: Labelled images of classes like those to come. Without them, it takes the largest
             models at their last layer, or at a smaller size and an earlier layer to save cost.
         max_macs: The most multiply-adds that one image may cost.
+        select: As for `PoolMethod`.
         trusted: On resuming, open the stored network even if it cannot be shown to be safe.
 
     Attributes:
@@ -95,7 +88,12 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
     """
 
     name = "frozen"
-    presets: ClassVar[Mapping[str, FrozenConfig]] = dict.fromkeys(("fast", "paper"), FrozenConfig())
+    presets: ClassVar[Mapping[str, FrozenConfig]] = {
+        "fast": FrozenConfig(),
+        "paper": FrozenConfig(defend=False),
+    }
+    takes: ClassVar[Collection[str]] = ("pool", "val", "max_macs", "select", "trusted")
+    needs: ClassVar[Collection[str]] = ("pool",)
 
     def __init__(
         self,
@@ -103,39 +101,55 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         val: Any = None,
         max_macs: float | None = None,
         *,
-        config: FrozenConfig | str = "fast",
-        select: Selector | str = "uniform",
+        config: FrozenConfig | str | None = None,
+        select: Selector | str | None = None,
         seed: int = 0,
         device: Device | None = None,
         trusted: bool = False,
     ) -> None:
+        super().__init__(val=val, seed=seed, device=device)
+        self._choose_config(config, changes={} if max_macs is None else {"max_macs": max_macs})
+        self.pool, self.defence = pool, Defence(pool, select, True, val is not None)
         self._trusted = trusted
-        config = self._resolve_config(config)
-        config = config if max_macs is None else config.replace(max_macs=max_macs)
-        super().__init__(pool, val=val, config=config, select=select, seed=seed, device=device)
+        self._selector: Selector | None = None
+        self._choice: Mapping[str, Any] | None = None  # What the checkpoint holds.
+
+    def _defend(self) -> Selector:
+        if self._selector is None:
+            self.pool, self._selector = self.defence.apply(self)
+        return self._selector
+
+    def _resume(self, run: Run, stored: dict[str, Any]) -> None:
+        self._selector = self._choice = None
+        super()._resume(run, stored)
 
     def setup(self) -> None:
-        self.encoder = Encoder(SPEC, nn.Flatten())  # Raw pixels, until the choice is made.
-        self.encoder.learner = describe_learner(ProtoNet())
-        self.table: list[dict[str, Any]] = []
-        self._scores: dict[str, float] = {}
-
-    def train_step(self) -> dict[str, float]:
+        self._defend()
+        stored = self._choice
         choose = self._by_default if self.val is None else self._by_search
-        self._restore(ranks.on_first_rank(choose), trusted=True)
-        return {}
+        self._choice = choice = stored or ranks.on_first_rank(choose)
+        trusted = self._trusted or stored is None
+        encoder = rebuild_encoder(choice["layout"], choice["weights"], None, trusted)
+        self.encoder, self.table = encoder.to(self.device), choice["table"]
+
+    def _restore(self, checkpoint: Mapping[str, Any]) -> None:
+        self._choice = checkpoint["method"]
 
     def _run(self, session: Session, save_every: float, progress: bool) -> None:
-        session.restore(lambda checkpoint: self.load_state_dict(checkpoint["method"]))
+        session.restore(self._restore)
         session.begin(self.describe())
-        if not self.finished:
-            self.step()
-            session.add_record({"step": self.steps_done, **self._scores, **self.summary()})
+        self.prepare()
+        assert self._choice is not None
+        if not session.records:
+            session.add_record({"step": 1, **self.validate(), **self.summary()})
         if session.writes:
             warn_if_unsafe_to_open(self.encoder)
-            state = self.state_dict()
-            last = state["weights"], state["layout"]
-            session.save({"method": state, "best": None}, {"last": last})
+            last = self._choice["weights"], self._choice["layout"]
+            session.save({"method": self._choice, "best": None}, {"last": last})
+
+    def eligible(self) -> list[int]:
+        """List the models that the audit has left."""
+        return self._defend().probabilities.nonzero()[:, 0].tolist()
 
     def _by_default(self) -> dict[str, Any]:
         config, budget = self.config, self.config.max_macs or math.inf
@@ -143,24 +157,20 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
             self.pool, self.eligible(), budget, config.max_members, self.device
         )
         self._check_affordable(chosen.parts)
-        warnings.warn(
-            "with no validation data, layers and input sizes are defaults, and poor models cannot "
-            "be told from good ones; give labelled images (--data, val=) to have them chosen",
-            stacklevel=2,
-        )
         encoder = assemble(self.pool, chosen, max(part.cut.size for part in chosen.parts))
+        encoder.limit_detail(self.defence.detail_limits)
         return _packed(encoder, tabulate(self.pool, [], chosen), {})
 
     def _by_search(self) -> dict[str, Any]:
         assert self.val is not None
         config, budget = self.config, self.config.max_macs or math.inf
-        side = min(largest_side(self.val), max(t.input_size for t in self._eligible_teachers()))
+        side = min(largest_side(self.val), max(self.pool[i].input_size for i in self.eligible()))
         search = Search(
             self.pool,
             self.val,
             size=side,
             max_macs=budget,
-            thrift=config.thrift,
+            cost_penalty=config.cost_penalty,
             keep=config.max_members,
             seed=self.seed,
             device=self.device,
@@ -180,6 +190,7 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         singles = [Combination([Part(c.member, c.cut, 1.0)], c.accuracies) for c in search.tried]
         assert chosen.accuracies is not None
         rows = tabulate(self.pool, singles + found, chosen, search.shots)
+        encoder.limit_detail(self.defence.detail_limits)
         return _packed(encoder, rows, {"val_accuracy": chosen.accuracies.few_shot})
 
     def _check_affordable(self, found: Sequence[Any]) -> None:
@@ -190,32 +201,23 @@ class FrozenFeatures(PoolMethod[FrozenConfig]):
         if not found:
             raise InputError("no model gives finite features")
 
-    def _restore(self, packed: Mapping[str, Any], trusted: bool) -> None:
-        encoder = rebuild_encoder(packed["layout"], packed["weights"], None, trusted)
-        self.encoder = encoder.to(self.device)
-        self.table, self._scores = packed["table"], packed["scores"]
-
     def validate(self) -> dict[str, float]:
-        return self._scores
-
-    def calibrate(self) -> list[tuple[int, float]]:
-        return self.encoder.calibration
+        self.prepare()
+        return dict(self._choice["scores"]) if self._choice else {}
 
     def summary(self) -> dict[str, Any]:
         return {"table": self.table}
 
+    def seen(self) -> frozenset[str]:
+        return super().seen() | self.pool.seen
+
     def describe(self) -> dict[str, Any]:
-        description = super().describe()
-        config = {key: description["config"][key] for key in _SETTINGS}
-        return description | {"trained": False, "config": config, "encoder": {"arch": FROZEN}}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"steps_done": self.steps_done, **_packed(self.encoder, self.table, self._scores)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.steps_done = state["steps_done"]
-        if self.finished:
-            self._restore(state, self._trusted)
+        facts = {
+            "trained": False,
+            "encoder": {"arch": FROZEN},
+            "learner": describe_learner(ProtoNet()),
+        }
+        return super().describe() | facts | self.defence.describe(self._defend())
 
 
 def _packed(

@@ -20,7 +20,7 @@ def tabulate(
         first, *others = combination.parts
         cells = {
             "": mark,
-            "model": f"{1 + len(others)} models" if others else pool[first.member].name,
+            "model": f"{1 + len(others)} models" if others else pool[first.member].label,
             "layer": "" if others else str(first.cut),
             "pixels": "" if others else first.cut.size,
             "million multiply-adds": round(combination.macs / 1e6, 1),

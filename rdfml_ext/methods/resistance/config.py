@@ -12,9 +12,9 @@ from rdfml_ext.training import Config
 from rdfml_ext.training.optimisation import Optimisation
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ResistanceConfig(Config):
-    """A step is one episode. The `fast` preset differs from these defaults in a few settings.
+    """RESISTANCE's settings. The defaults are the `fast` preset, and a step is one episode.
 
     Attributes:
         ways, shots, queries: An episode's classes, and its support and query images of each. It has
@@ -50,9 +50,11 @@ class ResistanceConfig(Config):
         3.0
     """
 
-    steps: Count = 4000
+    steps: Count = 5000
     validate_every: Count = 500
-    encoder: EncoderSpec = field(default_factory=lambda: EncoderSpec(width=64))
+    encoder: EncoderSpec = field(
+        default_factory=lambda: EncoderSpec("smooth-conv4", width=64, normalize=True)
+    )
     optimisation: Optimisation = field(default_factory=lambda: Optimisation(weight_decay=0.05))
     ways: Several = 16
     shots: Size = 2
@@ -69,7 +71,7 @@ class ResistanceConfig(Config):
     attack_steps: Count = 7
     step_size: Share = 2 / 255
     global_perturbation: bool = True
-    robust_weight: NonNegative = 5.0
+    robust_weight: NonNegative = 6.0
     beta: Share = 0.5
     gamma: Share = 0.5
     redistribute: bool = True
@@ -80,7 +82,7 @@ class ResistanceConfig(Config):
     concept_sees_support: bool = False
     unify_from: Share = 0.0
     head: Literal["nearest-mean", "logistic"] = "nearest-mean"
-    embedding_length: Positive = 1.0
+    embedding_length: Positive = 13.0
     attack_from: Share = 0.0
     eps_ramp: Share = 0.0
     scales: Annotated[tuple[Share, ...], Meta(min_length=1, max_length=64)] = (1.0,)
@@ -90,13 +92,7 @@ class ResistanceConfig(Config):
         check_eps(self.eps)
 
 
-FAST = ResistanceConfig(
-    steps=5000,
-    encoder=EncoderSpec("smooth-conv4", width=64, normalize=True),
-    embedding_length=13.0,
-    robust_weight=6.0,
-)
-RESNET12 = FAST.replace(
+RESNET12 = ResistanceConfig().replace(
     {"encoder.arch": "smooth-resnet12", "encoder.width": (32, 64, 96, 128)},
     steps=10_000,
     validate_every=1000,
@@ -106,6 +102,10 @@ RESNET12 = FAST.replace(
     robust_weight=8.0,
 )
 PAPER = ResistanceConfig(
+    defend=False,
+    encoder=EncoderSpec(width=64),
+    embedding_length=1.0,
+    robust_weight=5.0,
     steps=50 * 512,
     validate_every=512,
     optimisation=Optimisation("sgd", 0.1, weight_decay=5e-4, warm_up=0.5),

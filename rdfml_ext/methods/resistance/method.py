@@ -1,7 +1,6 @@
 """RESISTANCE's training step."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from torch import nn
@@ -12,15 +11,17 @@ from rdfml_ext._support.registry import register
 from rdfml_ext.data import ImageSet, Splits, sample_episodes
 from rdfml_ext.data.image_set import check_disjoint
 from rdfml_ext.data.resident import ResidentImages
+from rdfml_ext.data.seen import marks_of
 from rdfml_ext.inversion import Recovery, recover_images
+from rdfml_ext.methods.defence import Defence
 from rdfml_ext.methods.resistance.adversaries import SINGLE_STEP, make_adversary
-from rdfml_ext.methods.resistance.config import FAST, PAPER, RESNET12, ResistanceConfig
+from rdfml_ext.methods.resistance.config import PAPER, RESNET12, ResistanceConfig
 from rdfml_ext.methods.resistance.learners import LEARNERS, Episode
 from rdfml_ext.methods.resistance.perturbations import GlobalPerturbations
 from rdfml_ext.methods.resistance.schedule import attack_strength, check_scales, scale_at, shrinking
 from rdfml_ext.methods.resistance.unifiers import UNIFIERS, SingleLearner
 from rdfml_ext.methods.robustness import robust_accuracy
-from rdfml_ext.methods.selection import Choice, pool_to_use
+from rdfml_ext.methods.selection import Selector
 from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.augment import shift_and_flip
 from rdfml_ext.pool import ModelPool
@@ -36,9 +37,8 @@ class Resistance(Method[ResistanceConfig]):
 
     Args:
         train: The base classes: labelled images, or a `ModelPool` to recover them from.
-        select: With a pool, "rosy" leaves out the models that an audit rejects. Images are
-            recovered once, so there are no rewards for ROSY to learn from.
-        screening: Without it, "rosy" does nothing.
+        select: With a pool, as for `PoolMethod`. Images are recovered once, so there are no rewards
+            for ROSY to learn from.
 
     Other arguments are `Method`'s.
 
@@ -50,34 +50,33 @@ class Resistance(Method[ResistanceConfig]):
 
     name = "resistance"
     presets: ClassVar[Mapping[str, ResistanceConfig]] = {
-        "fast": FAST,
+        "fast": ResistanceConfig(),
         "resnet12": RESNET12,
         "paper": PAPER,
     }
+
+    variants: ClassVar[Mapping[str, Any]] = {"robust": True}
+    takes: ClassVar[Collection[str]] = ("train", "val", "select", "screening")
+    needs: ClassVar[Collection[str]] = ("train",)
 
     def __init__(
         self,
         train: Any,
         *,
         val: Any = None,
-        config: ResistanceConfig | str = "fast",
-        select: str = "uniform",
+        config: ResistanceConfig | str | None = None,
+        select: Selector | str | None = None,
         screening: bool = True,
         student: nn.Module | None = None,
         seed: int = 0,
         device: Device | None = None,
     ) -> None:
-        config = self._resolve_config(config)
-        self.pool = train if isinstance(train, ModelPool) else None
-        if self.pool is not None:
-            self._choice = Choice(select, self.pool, val, screening, device)
-            if select == "rosy" and not screening:
-                warnings.warn("with --no-screening, resistance uses every model", stacklevel=2)
-        else:
-            self.train = ImageSet.of(train)
-            if select != "uniform" or not screening:
-                warnings.warn("--select and --no-screening need a --pool", stacklevel=2)
-        super().__init__(val=val, config=config, student=student, seed=seed, device=device)
+        self.defence: Defence | None = None
+        if isinstance(train, ModelPool):
+            self.defence, train = Defence(train, select, screening, val is not None), None
+        elif select not in (None, "uniform") or not screening:
+            raise InputError("select= and screening= are for a pool, and this run learns from data")
+        super().__init__(train, val=val, config=config, student=student, seed=seed, device=device)
 
     @classmethod
     def variant(cls, name: str, robust: bool = True) -> Mapping[str, Any]:
@@ -85,14 +84,14 @@ class Resistance(Method[ResistanceConfig]):
 
     @classmethod
     def inputs(cls, pool: ModelPool | None, data: Splits | None) -> dict[str, Any]:
-        if pool is None and data is None:
-            raise InputError(f"{cls.name} needs --data or --pool")
         if pool is None:
             return super().inputs(None, data)
         return {"train": pool, **({"val": data.val} if data and "val" in data else {})}
 
-    def _is_slow_to_set_up(self) -> bool:
-        return self.pool is not None
+    def seen(self) -> frozenset[str]:
+        if self.defence is None:
+            return super().seen()
+        return self.defence.pool.seen | (frozenset() if self.val is None else marks_of(self.val))
 
     def setup(self) -> None:
         config, kinds = self.config, LEARNERS[self.config.learners]
@@ -101,8 +100,9 @@ class Resistance(Method[ResistanceConfig]):
         )
         self.encoder = self.unifier.encoder
         check_scales(self.encoder, config.scales)
-        if self.pool is not None:
-            self.train = self._recovered_images(self.pool)
+        self.encoder.robust = config.attack != "none" and config.robust_weight > 0
+        if self.defence is not None:
+            self.train = self._recovered_images(self.defence)
         self.train.require(2, config.shots + config.queries, "the training data")
         check_disjoint({"train": self.train.classes, "val": self.val.classes if self.val else []})
         self._images = ResidentImages(self.train, self.encoder.input_size, self.device)
@@ -123,10 +123,12 @@ class Resistance(Method[ResistanceConfig]):
     @property
     def encoders(self) -> dict[str, Encoder]:
         """The learners' encoders, under "similarity" and "concept"."""
+        self.prepare()
         return {name: learner.encoder for name, learner in self.learners.items()}
 
     @property
     def total_steps(self) -> int:
+        self.prepare()
         return self.config.steps + self.unifier.closing_steps
 
     def train_step(self) -> dict[str, float]:
@@ -168,10 +170,9 @@ class Resistance(Method[ResistanceConfig]):
         self.perturbations.advance(encoders, queries, classes, config.step_size, config.eps)
         return Episode(classes, images, images + self.perturbations.deltas[classes, None])
 
-    def _recovered_images(self, pool: ModelPool) -> ImageSet:
-        config, selector = self.config, self._choice.selector
-        shares = selector.probabilities
-        pool = pool_to_use(pool, selector, self.val, config.guard)
+    def _recovered_images(self, defence: Defence) -> ImageSet:
+        pool, self.selector = defence.apply(self)
+        config, shares = self.config, self.selector.probabilities
         teachers = ModelPool(t for t, share in zip(pool, shares, strict=True) if share > 0)
         require_logits(teachers, self.name)
         per_class = max(Recovery.per_class, config.shots + config.queries)
@@ -195,11 +196,8 @@ class Resistance(Method[ResistanceConfig]):
 
     def describe(self) -> dict[str, Any]:
         description = super().describe() | {"train": self.train.describe()}
-        if self.pool is not None:
-            description |= {
-                "pool": self.pool.describe(),
-                "selector": self._choice.selector.describe(),
-            }
+        if self.defence is not None:
+            description |= self.defence.describe(self.selector)
         return description
 
     def parts(self) -> Mapping[str, Stateful]:

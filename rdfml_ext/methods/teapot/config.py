@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from rdfml_ext._support.errors import InputError
-from rdfml_ext._support.settings import Count, Several, Share, Size, formerly
+from rdfml_ext._support.settings import Count, Several, Share, Size
 from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery
 from rdfml_ext.learners import Anil, Learner, Maml, ProtoNet
 from rdfml_ext.methods.episodic import check_trainable
@@ -18,10 +18,9 @@ from rdfml_ext.training import Config, Optimisation
 _PYRAMID = PyramidImages(steps=40, lr=0.2, betas=(0.5, 0.99))
 
 
-@formerly(teachers_a_step="teachers_per_step")
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TeapotConfig(Config):
-    """The defaults are the `fast` preset, but that they replay hard labels with no `guidance`.
+    """TEAPOT's settings. The defaults are the `fast` preset.
 
     Attributes:
         learner: How the encoder adapts to a task.
@@ -74,9 +73,9 @@ class TeapotConfig(Config):
     together: Size = 5
     shots: Size = 2
     queries: Size = 2
-    mix: Share = 0.5
+    mix: Share = 0.0
     blend: Share = 1.0
-    fade: Share = 0.8
+    fade: Share = 0.15  # Teachers judge by colour too, so guided images keep most of theirs.
     interpolate: bool = True
     teacher_guided: bool = True
     plateau_restarts: bool = False
@@ -85,7 +84,7 @@ class TeapotConfig(Config):
     crop_new: bool = False
     shift_replayed: bool = True
     rosy: RosyRules = field(default_factory=RosyRules)
-    guidance: Share = 0.0
+    guidance: Share = 0.85
     temperature: Annotated[float, Meta(ge=1e-3, le=1e6)] = 4.0
 
     def __post_init__(self) -> None:
@@ -98,10 +97,11 @@ class TeapotConfig(Config):
             )
 
 
-# Teachers judge by colour too, so guided images keep most of theirs.
-FAST = TeapotConfig(guidance=0.85, mix=0.0, fade=0.15)
 PAPER = TeapotConfig(
+    defend=False,
     steps=60_000,
+    guidance=0.0,
+    mix=0.5,
     encoder=EncoderSpec(),
     learner=ProtoNet(),
     optimisation=Optimisation("adam", 1e-3, warm_up=None),

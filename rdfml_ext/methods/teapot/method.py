@@ -18,10 +18,11 @@ from rdfml_ext.methods.episodic import kl_divergence, query_logits
 from rdfml_ext.methods.memory import MemoryBank, Replay
 from rdfml_ext.methods.plateau import Plateau
 from rdfml_ext.methods.pool_method import PoolMethod
-from rdfml_ext.methods.selection import Rosy
-from rdfml_ext.methods.teapot.config import FAST, FOR_LEARNER, PAPER, TeapotConfig
+from rdfml_ext.methods.selection import Selector
+from rdfml_ext.methods.teapot.config import FOR_LEARNER, PAPER, TeapotConfig
 from rdfml_ext.methods.teapot.guidance import Guidance
 from rdfml_ext.nn.augment import crop_and_flip, fade_colours, mix_images, shift_and_flip
+from rdfml_ext.pool import ModelPool
 from rdfml_ext.pool.pool import require_logits
 from rdfml_ext.training.method import Stateful
 from rdfml_ext.training.optimisation import Updater
@@ -32,6 +33,7 @@ class Teapot(PoolMethod[TeapotConfig]):
     """Learns a few-shot encoder from a pool of classifiers, with none of their data.
 
     Validation classes also time the recovery of new tasks. The arguments are `PoolMethod`'s.
+    Its presets take a `learner`: "protonet", "anil" or "maml".
 
     Example:
         >>> config = rx.Teapot.preset(steps=2).replace({"recovery.images.steps": 2})
@@ -41,17 +43,16 @@ class Teapot(PoolMethod[TeapotConfig]):
     """
 
     name = "teapot"
-    presets: ClassVar[Mapping[str, TeapotConfig]] = {"fast": FAST, "paper": PAPER}
+    presets: ClassVar[Mapping[str, TeapotConfig]] = {"fast": TeapotConfig(), "paper": PAPER}
+    variants: ClassVar[Mapping[str, Any]] = {"learner": "protonet"}
 
     @classmethod
     def variant(cls, name: str, learner: str = "protonet") -> Mapping[str, Any]:
         check_choice("learner", learner, ("protonet", "anil", "maml"))
         return FOR_LEARNER.get((name, learner), {})
 
-    @classmethod
-    def preset(cls, name: str = "fast", learner: str = "protonet", **options: Any) -> TeapotConfig:
-        """A preset with the settings that suit the learner: "protonet", "anil" or "maml"."""
-        return super().preset(name, learner=learner, **options)
+    def defend(self) -> tuple[ModelPool, Selector]:
+        return self.defence.apply(self, rules=self.config.rosy)
 
     def setup(self) -> None:
         config = self.config
@@ -65,8 +66,6 @@ class Teapot(PoolMethod[TeapotConfig]):
         self.memory = MemoryBank(config.memory_tasks, device=self.device, support=support)
         self.plateau = Plateau()
         self._guidance = Guidance(self.pool, config.temperature, self.device)
-        if isinstance(self.selector, Rosy):
-            self.selector.rules = config.rosy
 
     def train_step(self) -> dict[str, float]:
         if self._wants_new_tasks():

@@ -1,0 +1,67 @@
+import copy
+import json
+
+import pytest
+import torch
+
+import rdfml_ext as rx
+
+transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+IMAGES = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def shelf(tmp_path_factory):
+    """A folder of two LoRA adapters with heads of their own, and the logits that each should give."""
+    root, logits = tmp_path_factory.mktemp("adapters"), []
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=7, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(root / "base")
+    transformers.ViTImageProcessor(size=16).save_pretrained(root / "base")
+    for classes in 3, 4:
+        model = transformers.AutoModelForImageClassification.from_pretrained(
+            root / "base", num_labels=classes, ignore_mismatched_sizes=True
+        )
+        lora = peft.LoraConfig(
+            r=2,
+            target_modules=r".*(value|v_proj)",
+            modules_to_save=["classifier"],
+            init_lora_weights=False,
+        )
+        tuned = peft.get_peft_model(model, lora).eval()
+        tuned.save_pretrained(root / "pool" / f"of-{classes}")
+        logits.append(tuned(2 * IMAGES - 1).logits.detach())
+    return root / "pool", logits
+
+
+def test_adapters_load_on_their_base_and_share_its_weights(shelf):
+    folder, logits = shelf
+    pool = rx.ModelPool.from_folder(folder)
+    first, second = (teacher.load() for teacher in pool)
+    torch.testing.assert_close([first(IMAGES), second(IMAGES)], logits)
+    ours, theirs = ({p.data_ptr(): p.numel() for p in one.parameters()} for one in (first, second))
+    assert sum(ours[place] for place in ours.keys() - theirs.keys()) == 2 * 16 * 2 + 3 * 17
+    torch.testing.assert_close(copy.deepcopy(first)(IMAGES), logits[0])
+    assert rx.FrozenFeatures(pool).fit()(IMAGES).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"megatron_config": {"a": 1}}, "could run code"),
+        ({"base_model_name_or_path": "./gone"}, "base model is not in"),
+        ({"target_modules": ".*(key|k_proj)"}, "fits no layer"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_is_refused(changes, cause, shelf, tmp_path):
+    source = shelf[0] / "of-3"
+    config = json.loads((source / "adapter_config.json").read_text()) | changes
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    (tmp_path / "adapter_model.safetensors").symlink_to(source / "adapter_model.safetensors")
+    with pytest.raises(rx.InputError, match=cause):
+        rx.Teacher.from_name(f"hf:{tmp_path}").load()

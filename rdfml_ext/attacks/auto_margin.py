@@ -1,0 +1,143 @@
+"""A quick attack that is about as strong as AutoAttack."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rdfml_ext._support.devices import device_of
+from rdfml_ext._support.errors import InputError, check_count
+from rdfml_ext._support.progress import notice, progress_bar
+from rdfml_ext._support.seeds import generator
+from rdfml_ext.attacks.ball import Ball
+from rdfml_ext.attacks.base import Attack, AttackResult, Goal, split_logits
+from rdfml_ext.attacks.margin_ascent import MarginAscent, Schedule
+from rdfml_ext.attacks.masking import gradients_mislead
+from rdfml_ext.attacks.random_search import random_search
+from rdfml_ext.attacks.victim import Model, Victim, by_class
+from rdfml_ext.data.embedding import batch_size
+from rdfml_ext.data.sources import image_of, label_of
+
+_FIRST = Schedule(steps=20, first_size=2.0, patience=2, reach=2.0, random_start=False)
+_AGAIN = Schedule(steps=60, first_size=2.0, patience=20, reach=3.0, random_start=True)
+_NEAR_MISS = 0.1  # A pair is tried again if it lacks less than this share of what it has gained.
+_RESTARTS = 2
+_BATCHES_AT_ONCE = 8  # The images of so many batches share one queue, and one mark of progress.
+
+
+@dataclass(frozen=True)
+class AutoMargin(Attack):
+    """Ascends the margin to each likely wrong class in turn, and gives up on the hopeless ones.
+
+    Near misses get longer runs from random points. If the model's gradients are zero or
+    misleading, it says so, and searches without them too.
+
+    Attributes:
+        targets: The most wrong classes that are tried for an image, the likeliest first.
+        queries: The points that are tried for an image where gradients do not help.
+        batch_size: The images that the model gets at once. By default it suits the device.
+
+    Example:
+        >>> model, images = nn.Flatten(), torch.tensor([[0.52, 0.5, 0.0, 0.0]]).view(1, 1, 2, 2)
+        >>> rx.attacks.AutoMargin(eps=8 / 255)(model, images, torch.tensor([0])).success
+        tensor([True])
+    """
+
+    targets: int = field(default=9, kw_only=True)
+    queries: int = field(default=5000, kw_only=True)
+    batch_size: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("targets", self.targets)
+        check_count("queries", self.queries)
+        check_count("batch_size", 1 if self.batch_size is None else self.batch_size)
+
+    def __call__(
+        self,
+        model: Model,
+        images: Tensor | Iterable[Any],
+        labels: Tensor | None = None,
+        *,
+        seed: int = 0,
+        target: Tensor | int | None = None,
+    ) -> AttackResult:
+        """Attack as any `Attack` does. A `DataLoader` may stand for both `images` and `labels`."""
+        if not isinstance(images, Tensor):
+            if not (batches := [(image_of(batch), label_of(batch)) for batch in images]):
+                raise InputError("the loader gives no images")
+            images, labels = map(torch.cat, zip(*batches, strict=True))
+            images = (
+                images.to(device_of(model, images.device))
+                if isinstance(model, nn.Module)
+                else images
+            )
+        if labels is None:
+            raise InputError("give the images' labels, or a DataLoader of images and labels")
+        return super().__call__(model, images, labels, seed=seed, target=target)
+
+    def _batch_size(self, images: Tensor) -> int:
+        # A backward pass keeps several times the activations of a forward one.
+        return self.batch_size or max(1, batch_size(max(images.shape[-1], 32), images.device) // 2)
+
+    def _search(
+        self, model: Victim, ball: Ball, goal: Goal, rows: Tensor, classes: int, seed: int
+    ) -> AttackResult:
+        found, success = (
+            ball.clean.to(ball.dtype, copy=True),
+            torch.zeros_like(rows, dtype=torch.bool),
+        )
+        count = len(rows) if model.needs_whole_batch else self._batch_size(found)
+        everyone, rng = torch.arange(len(rows), device=rows.device), generator(seed, "auto-margin")
+        for part in progress_bar(everyone.split(_BATCHES_AT_ONCE * count), "attacking"):
+            found[part], success[part] = self._ascend(
+                model, ball[part], goal.of_rows(part), count, rng
+            )
+        if success.all() or not gradients_mislead(model, ball, goal, seed):
+            return AttackResult(found, success)
+        left = everyone if model.needs_whole_batch else everyone[~success]
+        notice(
+            f"The model's gradient is zero or misleading, so AutoMargin searches without it, with up to "
+            f"{self.queries:,} queries for each of {len(left)} images."
+        )
+        for part in progress_bar(
+            left.split(count if model.needs_whole_batch else 2 * count), "searching"
+        ):
+            adversarial, broken = random_search(
+                model, ball[part], goal.of_rows(part), self.queries, rng
+            )
+            found[part[broken]], success[part[broken]] = adversarial[broken], True
+        return AttackResult(found, success)
+
+    def _ascend(
+        self, model: Victim, ball: Ball, goal: Goal, count: int, rng: torch.Generator
+    ) -> AttackResult:
+        found = ball.clean.to(ball.dtype, copy=True)
+        result = AttackResult(found, torch.zeros_like(goal.classes, dtype=torch.bool))
+        ascend = MarginAscent(model, ball, goal, result, count, rng)
+        ranked = [
+            self._likeliest(by_class(model(images), len(images)), Goal(own, goal.targeted))
+            for images, own in zip(found.split(count), goal.classes.split(count), strict=True)
+        ]
+        starts, classes = (torch.cat(column).T for column in zip(*ranked, strict=True))
+        rows = torch.arange(len(found), device=found.device).expand_as(classes)
+        # A model that needs its whole batch can take only one class for each image at a time.
+        groups = len(rows) if model.needs_whole_batch else 1
+        for own, wanted, start in zip(
+            *(t.reshape(groups, -1) for t in (rows, classes, starts)), strict=True
+        ):
+            best = ascend(own, wanted, _FIRST)
+            for _ in range(_RESTARTS):
+                near = -best < _NEAR_MISS * (best - start)
+                best[near] = best[near].maximum(ascend(own[near], wanted[near], _AGAIN))
+        return result
+
+    def _likeliest(self, logits: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+        """Give the (N, targets) clean margins of the classes to try, and those classes."""
+        if goal.targeted:
+            return goal.margin(logits)[:, None], goal.classes[:, None]
+        own, others = split_logits(logits, goal.classes)
+        values, classes = others.topk(min(self.targets, logits.shape[1] - 1))
+        return values - own[:, None], classes

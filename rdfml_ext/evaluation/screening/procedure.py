@@ -1,0 +1,299 @@
+"""The steps of an audit."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rdfml_ext._support import ranks
+from rdfml_ext._support.devices import Device, autocast, resolve_device
+from rdfml_ext._support.journal import remembered
+from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.seeds import generator, seeded
+from rdfml_ext._support.storage import checksum
+from rdfml_ext.data import ImageSet
+from rdfml_ext.data.embedding import batch_size
+from rdfml_ext.data.image_set import largest_side
+from rdfml_ext.data.images import to_bytes
+from rdfml_ext.data.readers import read_unlabelled
+from rdfml_ext.evaluation.screening import signs, trust
+from rdfml_ext.evaluation.screening.similarity import (
+    agreement,
+    gram_of_answers,
+    gram_of_features,
+    held_out_accuracy,
+)
+from rdfml_ext.evaluation.screening.verdicts import Audit, Verdict
+from rdfml_ext.inversion.shapes import Shapes
+from rdfml_ext.nn import Conv4
+from rdfml_ext.nn.preprocess import Preprocess, resize
+from rdfml_ext.pool import ModelPool
+from rdfml_ext.pool.answers import AnswerLog
+from rdfml_ext.pool.cut_points import default_cut, patch_size
+from rdfml_ext.pool.cuts import CutTeacher
+
+_LABELLED, _MOST_CLASSES, _UNLABELLED, _FOR_GUARDS = 400, 20, 96, 64  # images, and classes
+_LARGEST_SIDE = 128
+_SMALL_BYTES = 4 << 20  # A larger model runs at a reduced size, and is never just one of a crowd.
+_UNTRAINED_NETWORKS = 3
+_TEMPERATURE = 4.0
+_SHARE_OF_QUERIES = 0.2  # of a black box's budget
+# The constants below were chosen on validation classes, and on triggers of our own.
+_LEAST_GAIN = 1.0
+_CEILING = 85.0  # Where an untrained network scores more, a gain can show little.
+_ENOUGH_IMAGES, _NOISE_IN_POINTS = (
+    300,
+    90.0,
+)  # With N images, fewer than that, gains are off by about this over root N.
+_LEANING = 0.25  # How much further than the usual model one must lean towards an untrained network.
+_FEWEST_OTHERS = 3
+# For small and large models: the images of a probe, and the shift above which a trigger is suspected.
+_PROBES = {True: (32, 0.62), False: (12, 2.0)}
+
+
+class _Findings(NamedTuple):
+    """What one model makes of the audit's images."""
+
+    features: Tensor  # or a black box's softened probabilities
+    rows: Tensor  # those that it answered
+    untrained: bool = False
+    suspect: bool = False
+
+
+def natural_images(data: ImageSet | None, size: int, count: int = _FOR_GUARDS) -> Tensor:
+    """Take a few images from all over `data`, always the same ones; or made-up ones without it."""
+    if data is None:
+        return Shapes().draw(count, size, generator("natural"))
+    return data.load(torch.linspace(0, len(data) - 1, min(len(data), count)).round().long(), size)
+
+
+def _side(pool: ModelPool, data: ImageSet | None) -> int:
+    largest = max(teacher.input_size for teacher in pool)
+    return min(_LARGEST_SIDE if data is None else largest_side(data), largest)
+
+
+def guarded_pool(pool: ModelPool, verdicts: Sequence[Verdict], data: ImageSet | None) -> ModelPool:
+    """Put the suspects behind guards, which are fitted to `data` or else to made-up images."""
+    if not (suspects := {verdict.index for verdict in verdicts if verdict.trigger}):
+        return pool
+    images = natural_images(data, _side(pool, data))
+    return pool.with_replacements({index: pool[index].guarded(images) for index in suspects})
+
+
+def audit(
+    pool: ModelPool,
+    val: Any = None,
+    *,
+    images: Any = None,
+    seed: int = 0,
+    device: Device | None = None,
+    answers: AnswerLog | None = None,
+) -> Audit:
+    """Say of every model whether to trust it, and whether to guard it. Only weights and images are read.
+
+    Args:
+        val: Labelled images of the wanted domain. Without any, a model is set aside only if it is
+            untrained or behaves as if it were, since no image says which domain is wanted.
+        images: Unlabelled images, for when there is no `val`. By default they are made up.
+        answers: The log of a run, in which the queries of black boxes count.
+
+    Example:
+        >>> verdicts = rx.audit(pool, data.val)
+        >>> len(verdicts) == len(pool)
+        True
+    """
+    labels = None
+    if val is None:
+        data = None if images is None else read_unlabelled(images)
+        pixels = natural_images(data, min(_side(pool, data), _LARGEST_SIDE), _UNLABELLED)
+    else:
+        data = ImageSet.of(val)
+        data.require(2, 2, "the validation data")
+        classes = torch.randperm(len(data.classes), generator=generator(seed, "audit"))[
+            :_MOST_CLASSES
+        ]
+        data = data.subset(classes.tolist(), _LABELLED // len(classes))
+        pixels = data.load(torch.arange(len(data)), min(_side(pool, data), _LARGEST_SIDE))
+        labels = data.targets
+    auditor = _Auditor(pool, pixels, labels, seed, resolve_device(device), answers or AnswerLog())
+    return Audit(sorted(auditor.verdicts(), key=lambda verdict: -verdict.score))
+
+
+class _Auditor:
+    def __init__(
+        self,
+        pool: ModelPool,
+        images: Tensor,
+        labels: Tensor | None,
+        seed: int,
+        device: torch.device,
+        answers: AnswerLog,
+    ) -> None:
+        self.pool, self.images, self.labels = pool, images, labels
+        self.seed, self.device, self.answers = seed, device, answers
+        self.found = self._examine_all()
+        self.blank = [self._untrained_network(number) for number in range(_UNTRAINED_NETWORKS)]
+        self.background = torch.stack([gram_of_features(own) for own, _ in self.blank]).mean(0)
+        self.scores = [0.0] * len(pool)
+        self.reasons: dict[int, str] = {}
+        self.faults: dict[int, str] = {}  # of the models that are set aside
+
+    def verdicts(self) -> Iterator[Verdict]:
+        untrained = {index for index, own in enumerate(self.found) if own.untrained}
+        if len(untrained) < len(self.pool):  # Otherwise, only their scores can set them apart.
+            self.faults = dict.fromkeys(untrained, "its weights are untrained")
+        if self.labels is None or len(self.labels) < _ENOUGH_IMAGES / 3:
+            self._judge_by_agreement()
+        if self.labels is not None:
+            for black_boxes in False, True:
+                self._judge_by_gains(self.labels, black_boxes)
+            if len(self.faults) == len(self.pool):
+                self._spare_the_best(self.labels)
+        for index, (teacher, own) in enumerate(zip(self.pool, self.found, strict=True)):
+            trusted = index not in self.faults
+            reason = self.faults.get(index) or self.reasons.get(index, "nothing speaks against it")
+            trigger = "blended" if trusted and own.suspect else None
+            reason += ". It reacts to faint noise as a backdoored model does" * bool(trigger)
+            yield Verdict(index, teacher.name, self.scores[index], trusted, reason, trigger)
+
+    # Running the models
+
+    def _examine_all(self) -> list[_Findings]:
+        pool, images = self.pool, checksum(self.images)
+
+        def work(mine: Sequence[int]) -> Iterator[Any]:
+            for index in progress_bar(mine, "auditing"):
+                examine = functools.partial(self._examine, index)
+                yield remembered(examine, "audit", pool[index].identity, images)
+
+        opened = [index for index, teacher in enumerate(pool) if not teacher.answers_only]
+        closed = [index for index, teacher in enumerate(pool) if teacher.answers_only]
+        found = dict(zip(opened, ranks.share_out(opened, work), strict=True))
+        found |= ranks.on_first_rank(
+            lambda: {i: self._ask(i) for i in progress_bar(closed, "asking")}
+        )
+        return [_Findings(*found[index]) for index in range(len(pool))]
+
+    def _is_small(self, index: int) -> bool:
+        return self.pool[index].facts.nbytes <= _SMALL_BYTES
+
+    @torch.no_grad()
+    def _examine(self, index: int) -> tuple[Any, ...]:
+        model, side = self.pool.load(index, self.device), self.images.shape[-1]
+        whole: Callable[[Tensor], Tensor] = model if model.tap[0] is None else model.features
+        run = whole
+        reduced = max(min(2 * side, _LARGEST_SIDE), 100 * (patch_size(model) > 4))
+        if not self._is_small(index) and reduced < model.preprocess.size:
+            cut = default_cut(model, reduced, float("inf"))
+            network = None if cut is None else CutTeacher(model, [cut])
+            run = run if network is None else lambda images: network(images)[0]
+        count, most = _PROBES[self._is_small(index)]
+        probed = resize(self.images[:: -(-len(self.images) // count)], model.preprocess.size)
+        with autocast(self.device, "auto"):
+            parts = self.images.split(
+                batch_size(max(side, min(reduced, model.preprocess.size)), self.device)
+            )
+            features = torch.cat([run(part.to(self.device)) for part in parts]).float().cpu()
+            suspect = signs.noise_shift(whole, probed.to(self.device)) > most
+        return features, torch.arange(len(features)), signs.is_untrained(model.model), suspect
+
+    def _ask(self, index: int) -> tuple[Any, ...]:
+        count = 0 if self.labels is None else queries_of_audit(self.pool[index].max_queries)
+        rows, logits = self.answers.ask(self.pool, index, to_bytes(self.images[:count]))
+        return (logits / _TEMPERATURE).softmax(1), rows
+
+    @torch.no_grad()
+    def _untrained_network(self, number: int) -> tuple[Tensor, Tensor]:
+        """Give its features and its softened probabilities."""
+        with seeded(self.seed, "untrained", number):
+            network = Conv4(32, num_classes=5).eval()
+        normalised = Preprocess(32, 0.5, 0.25)(self.images)
+        features = torch.cat([network.features(part) for part in normalised.split(128)]).flatten(1)
+        return features, (network.classifier(features) / _TEMPERATURE).softmax(1)
+
+    def _gram(self, index: int) -> Tensor:
+        gram = gram_of_answers if self.pool[index].answers_only else gram_of_features
+        return gram(self.found[index].features)
+
+    # Judging them
+
+    def _judge_by_agreement(self) -> None:
+        """Set aside small models that see images as an untrained network does, unlike the others."""
+        opened = [index for index, teacher in enumerate(self.pool) if not teacher.answers_only]
+        trained = [index for index in opened if index not in self.faults]
+        total = functools.reduce(
+            torch.add, map(self._gram, trained), torch.zeros_like(self.background)
+        )
+        leanings = {}
+        for index in trained if len(trained) > 1 else ():
+            with_others = agreement(gram := self._gram(index), total - gram)
+            self.scores[index] = 100 * with_others
+            leanings[index] = agreement(gram, self.background) - with_others
+        usual = statistics.median(leanings.values()) if len(leanings) > _FEWEST_OTHERS else math.inf
+        for index, leaning in leanings.items():
+            if leaning > max(0, usual + _LEANING) and self._is_small(index):
+                self.faults[index] = (
+                    "its features are more like an untrained network's than like the others'"
+                )
+
+    def _judge_by_gains(self, labels: Tensor, black_boxes: bool) -> None:
+        def added(gram: Tensor, rows: Tensor) -> float:
+            return held_out_accuracy((gram + self.background[rows][:, rows]) / 2, labels[rows])
+
+        @functools.cache
+        def baseline(rows: tuple[int, ...]) -> float:
+            own = torch.tensor(rows)
+            if not black_boxes:
+                return added(self.background, own)
+            return statistics.mean(added(gram_of_answers(p[own]), own) for _, p in self.blank)
+
+        gains, images = {}, len(labels)
+        for index, (teacher, own) in enumerate(zip(self.pool, self.found, strict=True)):
+            if teacher.answers_only == black_boxes and len(labels[own.rows].unique()) > 1:
+                gram, images = self._gram(index), min(images, len(own.rows))
+                self.scores[index] = held_out_accuracy(gram, labels[own.rows], soft=False)
+                if index not in self.faults:
+                    gains[index] = added(gram, own.rows) - baseline(tuple(own.rows.tolist()))
+        slack = _NOISE_IN_POINTS * max(0.0, images**-0.5 - _ENOUGH_IMAGES**-0.5)
+        is_easy = held_out_accuracy(self.background, labels, soft=False) > _CEILING
+        sizes = [1 if black_boxes else self.pool[index].facts.nbytes for index in gains]
+        thresholds = trust.thresholds_by_size(list(gains.values()), sizes, _LEAST_GAIN)
+        for (index, gain), threshold in zip(list(gains.items()), thresholds, strict=True):
+            least = threshold - slack - (100 - _CEILING) * is_easy
+            standing = (
+                f"it adds {gain:+.1f} points to an untrained network, and trust needs {least:+.1f}"
+            )
+            if gain > least:
+                self.reasons[index] = f"it suits the validation classes: {standing}"
+            else:
+                self.faults[index] = f"it does not suit the validation classes: {standing}"
+        crowd = {i: gain for i, gain in gains.items() if i not in self.faults and self._is_small(i)}
+        if crowd and not (black_boxes or is_easy):
+            total = torch.zeros_like(self.background)
+
+            def add(index: int) -> float:
+                return held_out_accuracy(total.add_(self._gram(index)), labels)
+
+            for index in trust.dead_weight(crowd, add, slack):
+                self.faults[index] = "it makes the better models worse: with it they score lower"
+
+    def _spare_the_best(self, labels: Tensor) -> None:
+        """Where no model adds anything, keep those that at least beat an untrained one alone."""
+        for index, teacher in enumerate(self.pool):
+            grams = (
+                gram_of_answers(answers) if teacher.answers_only else gram_of_features(features)
+                for features, answers in self.blank
+            )
+            chance = max(held_out_accuracy(gram, labels, soft=False) for gram in grams)
+            if self.scores[index] > chance + _LEAST_GAIN:
+                del self.faults[index]
+                self.reasons[index] = "it beats an untrained network, and no other model adds more"
+
+
+def queries_of_audit(budget: int) -> int:
+    """Give the most images that an audit with validation images shows a black box."""
+    return min(_LABELLED, int(_SHARE_OF_QUERIES * budget))

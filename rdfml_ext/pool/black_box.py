@@ -1,0 +1,121 @@
+"""Teachers that only answer: functions, and models whose insides cannot be reached."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from rdfml_ext._support.devices import copy_of
+from rdfml_ext._support.errors import InputError, first_line
+from rdfml_ext.nn.outputs import tensors_in
+from rdfml_ext.nn.preprocess import Preprocess
+
+Predict = Callable[[Tensor], Any]
+DEFAULT_QUERIES = 6000
+_MOST_OUTPUTS = 100_000
+_LEAST_PROBABILITY = 1e-12
+
+
+def is_opaque(model: object) -> bool:
+    """Recognise TorchScript and exported programs, whose layers take no hooks."""
+    if isinstance(model, torch.fx.GraphModule):
+        return any(isinstance(node.target, torch._ops.OpOverload) for node in model.graph.nodes)
+    return isinstance(model, torch.jit.ScriptModule | ExportedProgram)
+
+
+def in_batches_of(count: int, predict: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Fit a model that takes exactly `count` images to any number, by repeating the last."""
+
+    def padded(images: Tensor) -> Tensor:
+        rows = torch.arange(count).clamp(max=len(images) - 1)
+        return predict(images[rows])[: len(images)]
+
+    return lambda images: torch.cat(list(map(padded, images.split(count))))
+
+
+def opaque_function(model: Any) -> tuple[Predict, list[Tensor]]:
+    """Give a function that runs a copy of such a model on the CPU, and the model's weights."""
+    module = copy_of(model.module() if isinstance(model, ExportedProgram) else model).cpu()
+
+    def predict(images: Tensor) -> Tensor:
+        return _only_tensor(module(images))
+
+    weights = list(module.state_dict().values())
+    if isinstance(module, torch.jit.ScriptModule):
+        module.eval()
+        return predict, weights
+    given = next(node for node in module.graph.nodes if node.op == "placeholder").meta["val"]
+    fixed = isinstance(given.shape[0], int)
+    return (in_batches_of(given.shape[0], predict) if fixed else predict), weights
+
+
+def _only_tensor(output: Any) -> Tensor:
+    first, *others = tensors_in(output).values()
+    if others:
+        raise InputError("it gives several outputs; make it return only its logits")
+    return first
+
+
+class BlackBox(nn.Module):
+    """Maps images in [0, 1] to a teacher's checked answers: (N, classes) scores, or (N,) classes."""
+
+    def __init__(self, predict: Predict, preprocess: Preprocess) -> None:
+        super().__init__()
+        self._predict, self.preprocess = [predict], preprocess  # In a list, it is no submodule.
+
+    @torch.no_grad()
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            given = self.preprocess(images.cpu().clamp(0, 1)).contiguous()
+            try:
+                output = self._predict[0](given)
+            except InputError:
+                raise
+            except Exception as error:  # It is the user's own code, or a service behind that.
+                raise InputError(f"raised {type(error).__name__}: {first_line(error)}") from error
+        return _checked(getattr(output, "logits", output), len(images))
+
+
+def _checked(output: Any, count: int) -> Tensor:
+    try:
+        answers = output if isinstance(output, Tensor) else torch.tensor(np.asarray(output))
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"returned a {type(output).__name__} that is no array of numbers"
+        ) from None
+    shape, answers = tuple(answers.shape), answers.detach().cpu()
+    if answers.dim() > 1 and len(answers) == count:
+        answers = answers.reshape(count, -1) if answers.squeeze().dim() <= 2 else answers
+        answers = answers.squeeze(1)
+    if (
+        not 1 <= answers.dim() <= 2
+        or len(answers) != count
+        or not 0 < answers[0].numel() <= _MOST_OUTPUTS
+    ):
+        raise InputError(
+            f"returned the shape {shape} for {count} images; expected ({count}, classes) "
+            f"probabilities or logits, or ({count},) class indices"
+        )
+    if (
+        answers.isnan().any()
+        or answers.isposinf().any()
+        or (answers.dim() == 1 and answers.isinf().any())
+    ):
+        raise InputError("returned NaN or infinite values")
+    return answers.to(torch.float64 if answers.dim() == 1 else torch.float32, copy=True)
+
+
+def as_logits(answers: Tensor) -> Tensor:
+    """Turn all of one teacher's answers into (N, classes) logits. A top class gets all the mass."""
+    are_probabilities = bool(((answers >= 0) & (answers <= 1)).all())
+    if answers.dim() == 1 and torch.equal(answers, answers.round()):
+        answers, are_probabilities = F.one_hot(answers.unique(return_inverse=True)[1]), True
+    elif answers.dim() == 1:  # One score stands for two classes.
+        answers = torch.stack([1 - answers if are_probabilities else 0 * answers, answers], 1)
+    if are_probabilities:
+        return answers.float().clamp_min(_LEAST_PROBABILITY).log()
+    return answers.float().clamp_min(-1e30)
