@@ -77,6 +77,8 @@ class Lab:
         config = kind.preset(base or self.preset, *preset)
         config = config.replace({**(budget or {}), **(changes or {}), **sized, **self.changes})
         arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
+        if "select" in kind.takes:  # bench/defence.py measures what the defence changes.
+            arguments.setdefault("select", "uniform")
         method = kind(*source, config=config, **arguments)
         method.store = self.scratch / f"recovered-{self.key}"
         return method

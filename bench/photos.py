@@ -24,7 +24,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, normalize
 
 import rdfml_ext as rx
-from rdfml_ext.data.embedding_cache import caching_embeddings
+from rdfml_ext.data.embedding_cache import user_cache
 
 Figures = Iterator[tuple[str, float]]
 Classifier = rx.FewShotClassifier
@@ -40,9 +40,9 @@ def accuracy(classifier: Classifier, task: Task) -> float:
 
 def heads(auto: Classifier, task: Task) -> Figures:
     """The peers get the last layer's features, which are the end of the auto head's embedding."""
-    last = auto.learner.blocks[-1]
+    last = auto.fit(*task.examples).learner.blocks[-1]
     support, queries = (
-        auto._read(*part, auto.input_size).embeddings[:, -last:]
+        torch.cat([batch.inputs for batch in auto._intake()(list(part.files))])[:, -last:]
         for part in (task.examples, task.queries)
     )
     labels = task.examples.labels
@@ -54,7 +54,7 @@ def heads(auto: Classifier, task: Task) -> Figures:
     }
     for name, peer in peers.items():
         yield name, percent(peer.fit(support, labels).predict(queries), task.queries.labels)
-    yield "auto", accuracy(auto.fit(*task.examples), task)
+    yield "auto", accuracy(auto, task)
 
 
 def inboxes(auto: Classifier, task: Task) -> Figures:
@@ -133,13 +133,13 @@ def main() -> None:
     arguments = parser.parse_args()
     auto = Classifier.from_name(arguments.model)
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with caching_embeddings():
-        for folder in arguments.sets:
-            images = photos(folder, arguments.classes)
-            for seed in range(arguments.draws):
-                for part in arguments.parts:
-                    for name, figure in PARTS[part](auto, draw_task(images, seed)):
-                        found[name][folder.name].append(figure)
+    auto.cache = user_cache()
+    for folder in arguments.sets:
+        images = photos(folder, arguments.classes)
+        for seed in range(arguments.draws):
+            for part in arguments.parts:
+                for name, figure in PARTS[part](auto, draw_task(images, seed)):
+                    found[name][folder.name].append(figure)
     rows = []
     for name, by_set in found.items():
         means = {key: statistics.mean(figures) for key, figures in by_set.items()}

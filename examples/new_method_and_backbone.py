@@ -37,10 +37,7 @@ class BaselineConfig(rx.Config):
 class Baseline(rx.Method):
     name = "baseline"
     presets: ClassVar = {"fast": BaselineConfig(encoder=rx.EncoderSpec("patches", normalize=True))}
-
-    def __init__(self, train, **arguments):  # The command line fills `train` from --data.
-        self.train = rx.ImageSet.of(train)
-        super().__init__(**arguments)
+    needs = ("train",)  # The command line fills `self.train` from --data.
 
     def setup(self):
         self.encoder = self.new_encoder()

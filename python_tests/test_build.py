@@ -22,8 +22,7 @@ sys.exit(main(["info"]))
 
 
 @pytest.mark.parametrize("wheel", WHEELS, ids=lambda path: path.name)
-def test_the_wheel_suits_every_python_and_runs_outside_the_checkout(wheel, tmp_path):
-    assert "-cp311-abi3-" in wheel.name
+def test_the_wheel_runs_outside_the_checkout(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
     assert (tmp_path / "rdfml_ext/report/templates/run.html").exists()

@@ -209,7 +209,10 @@ def test_on_resuming_only_the_flags_that_were_typed_are_compared(rdfml, pool_fol
 
 
 def test_the_list_of_commands_is_whole_and_needs_no_torch():
-    script = "import sys; from rdfml_ext.cli import main; main(['--version']); main([]); assert 'torch' not in sys.modules"
+    script = (
+        "import sys; from rdfml_ext.cli import main; main(['--version']); main([]); "
+        "assert 'torch' not in sys.modules"
+    )
     said = " ".join(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert rx.__version__ in said
     assert all(

@@ -232,5 +232,5 @@ def test_review_measures_the_classifier_that_predict_makes(rdfml):
 
 
 def hard_photos():
-    images, labels = clusters([20] * 3, 5, noise=0.8)
+    images, labels = clusters([15] * 4, 5, noise=0.8)
     return images, [f"{NAMES[label]}/{row}.png" for row, label in enumerate(labels)]

@@ -106,13 +106,10 @@ def test_a_sorting_that_is_cut_short_leaves_no_part_of_a_photo(tmp_path, monkeyp
         target.write_bytes(source.read_bytes()[:9])
         raise KeyboardInterrupt
 
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(KeyboardInterrupt),
-        sorting_into(root) as folder,
-    ):
+    with monkeypatch.context() as patch:
         patch.setattr("shutil.copy2", die)
-        folder.put(file, "a", False)
+        with pytest.raises(KeyboardInterrupt), sorting_into(root) as folder:
+            folder.put(file, "a", False)
     with sorting_into(root) as folder:
         folder.put(file, "a", False)
     assert [copy.read_bytes() for copy in root.glob("*/*")] == [file.read_bytes()]

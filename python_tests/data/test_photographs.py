@@ -1,10 +1,9 @@
-import struct
-
 """Photographs as phones, scanners and network drives leave them."""
 
 import io
 import os
 import pickle
+import struct
 
 import numpy as np
 import pytest

@@ -87,7 +87,7 @@ def test_useless_models_are_rejected_and_never_picked(pool, data, tmp_path):
 
 
 def test_a_pool_of_nothing_but_poison_is_refused_unless_it_is_taken_as_it_is(data):
-    with pytest.raises(rx.InputError, match='trusts no model.*select="uniform"'):
+    with pytest.raises(rx.InputError, match=r'trusts no model.*select="uniform"'):
         rx.FrozenFeatures(untrained(2, width=4), data.val).fit()
     assert rx.FrozenFeatures(untrained(2, width=4), data.val, select="uniform").fit().dim
 

@@ -22,7 +22,7 @@ def test_the_interval_is_the_normal_one():
 def test_embedding_once_equals_a_loop_over_episodes(encoder, data):
     tasks, scores, before = draw_episodes(data.test, 20, 5, 2, 15, 7), [], snapshot(encoder)
     for support, query in zip(tasks.support, tasks.query, strict=True):
-        classifier = rx.FewShotClassifier(encoder).fit(
+        classifier = rx.FewShotClassifier(encoder, "nearest-mean").fit(
             data.test.load(support), data.test.targets[support]
         )
         scores.append(

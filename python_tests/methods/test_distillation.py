@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from PIL import Image
@@ -138,3 +140,21 @@ def test_noise_reaches_three_quarters_of_the_students_images(pool, data):
 
     deviations = (first_batch(0.25) - first_batch(0.0)).flatten(1).std(1)
     assert deviations.tolist() == pytest.approx([0.0] * 2 + [0.25] * 6, abs=0.03)
+
+
+def test_a_costly_student_gets_fewer_steps_unless_they_are_set(pool):
+    limited = rx.PoolDistillation.preset(training_macs=1e10)
+    cut, whole = (
+        rx.PoolDistillation(pool, images="shapes", config=config, select="uniform").total_steps
+        for config in (limited, limited.replace(steps=900))
+    )
+    assert (cut, whole) == (1e10 // (3 * 64 * 4_381_696), 900)
+
+
+def test_a_long_run_says_so_before_its_first_step(pool, capsys, monkeypatch):
+    config = rx.PoolDistillation.preset(steps=10**7)
+    method = rx.PoolDistillation(pool, images="shapes", config=config, select="uniform")
+    monkeypatch.setattr(method, "train_step", lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        method.fit()
+    assert re.search(r"will take about [\d.]+ hours", capsys.readouterr().err)

@@ -12,7 +12,7 @@ IMAGES = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture(scope="module")
 def shelf(tmp_path_factory):
-    """A folder of two LoRA adapters with heads of their own, and the logits that each should give."""
+    """Two LoRA adapters with heads of their own, and the logits that each should give."""
     root, logits = tmp_path_factory.mktemp("adapters"), []
     sizes = {
         "hidden_size": 16,
@@ -45,7 +45,9 @@ def test_adapters_load_on_their_base_and_share_its_weights(shelf):
     first, second = (teacher.load() for teacher in pool)
     torch.testing.assert_close([first(IMAGES), second(IMAGES)], logits)
     ours, theirs = ({p.data_ptr(): p.numel() for p in one.parameters()} for one in (first, second))
-    assert sum(ours[place] for place in ours.keys() - theirs.keys()) == 2 * 16 * 2 + 3 * 17
+    assert (
+        sum(ours[place] for place in ours.keys() - theirs.keys()) == 2 * 16 * 2 + 2 * 3 * 17
+    )  # peft keeps a head twice
     torch.testing.assert_close(copy.deepcopy(first)(IMAGES), logits[0])
     assert rx.FrozenFeatures(pool).fit()(IMAGES).isfinite().all()
 

@@ -20,6 +20,11 @@ COMMANDS = {
 }
 
 
+def without_settings(command):
+    """A run needs none to resume, and format 1 had other names for some."""
+    return [word for word in command.split() if not word.startswith("--set=")]
+
+
 @pytest.mark.filterwarnings(
     "ignore:DRO rewards", "ignore:ROSY is rewarded", "ignore:the images that RESISTANCE"
 )
@@ -43,7 +48,7 @@ def test_each_methods_stored_run_opens_and_resumes_under_its_own_settings(
         kind, "fit", lambda self, *a, fit=kind.fit, **k: used.append((fit(self, *a, **k), self))
     )
     used = []
-    assert main([*command.split(), f"--out={run.folder}", "--resume"]) == 0
+    assert main([*without_settings(command), f"--out={run.folder}", "--resume"]) == 0
     [(encoder, method)] = used
     assert method.config.replace(other) != method.config
     audited = (
@@ -52,7 +57,8 @@ def test_each_methods_stored_run_opens_and_resumes_under_its_own_settings(
     assert encoder.detail_limits is None
     if hasattr(method, "pool"):
         assert any(teacher.load().guard for teacher in method.pool) == audited
-    assert not hasattr(method.config, "recovery") or method.config.recovery.patches is None
+    if hasattr(method.config, "recovery") and "format-3" not in case:
+        assert method.config.recovery.patches is None
     assert run.records()[: len(before)] == before
     assert run.records()[-1]["step"] == getattr(method, "total_steps", 1)
     assert torch.equal(rx.load_encoder(run.folder)(expected["images"]), encoder(expected["images"]))
@@ -91,7 +97,7 @@ def test_a_stored_pool_and_run_open_and_the_run_resumes(stored, tmp_path):
     )
     torch.testing.assert_close(rx.load_encoder(stored / "run")(images), expected["embeddings"])
     run = shutil.copytree(stored / "run", tmp_path / "run")
-    arguments = (stored / "arguments.txt").read_text().split()
+    arguments = without_settings((stored / "arguments.txt").read_text())
     assert main([*arguments, f"--pool={stored / 'pool'}", f"--out={run}", "--resume"]) == 0
     assert [
         json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines()

@@ -24,7 +24,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 
 def resolve_device(device: Device | None) -> torch.device:
-    """`device`, checked; by default the current GPU, or the CPU where there is none."""
+    """Check `device`. By default it is the current GPU, or the CPU where there is none."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -39,7 +39,7 @@ def device_of(module: nn.Module, default: Device = "cpu") -> torch.device:
 
 
 def memory_of(device: torch.device) -> int:
-    """An accelerator's bytes. Not the free ones, which would depend on other processes."""
+    """Return an accelerator's bytes. Not the free ones, which would depend on other processes."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return 8 << 30
@@ -54,7 +54,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def copy_of(model: M) -> M:
-    """A deep copy, also of a model whose pruning or weight norm keeps a computed weight."""
+    """Return a deep copy, also of a model whose pruning or weight norm keeps a computed weight."""
     values = (value for module in model.modules() for value in list(vars(module).values()))
     computed = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
     return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
@@ -62,7 +62,7 @@ def copy_of(model: M) -> M:
 
 @functools.cache
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in bfloat16. Emulating it is slower than float32."""
+    """Say whether the hardware multiplies in bfloat16. Emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and cpu_has_bfloat16()
@@ -138,7 +138,7 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def batch_statistics(model: nn.Module) -> Iterator[None]:
-    """`frozen`, except that BatchNorm normalises with each batch, and remembers nothing of it."""
+    """Act as `frozen`, but let BatchNorm normalise with each batch and remember nothing of it."""
     layers = [(m, m.momentum) for m in model.modules() if isinstance(m, BatchNormBase)]
     counters = [(c, c.clone()) for m, _ in layers if (c := m.num_batches_tracked) is not None]
     with frozen(model):

@@ -28,13 +28,13 @@ _CLUTTER = {
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """A folder's entries in a portable order, less what operating systems and editors leave."""
+    """List a folder in a portable order, less what operating systems and editors leave."""
     entries = (p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _CLUTTER)
     return sorted(entries, key=lambda path: canonical(path.name))
 
 
 def canonical(name: str) -> str:
-    """One spelling for accents, which macOS stores decomposed."""
+    """Return one spelling for accents, which macOS stores decomposed."""
     return unicodedata.normalize("NFC", name)
 
 

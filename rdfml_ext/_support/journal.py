@@ -36,7 +36,7 @@ _open: ContextVar[_Journal | None] = ContextVar("journal", default=None)
 
 @contextmanager
 def journal(path: Path, save_every: float) -> Iterator[None]:
-    """A block in which `remembered` keeps its results in this file."""
+    """Open a block in which `remembered` keeps its results in this file."""
     own = _Journal(path, save_every)
     token = _open.set(own)
     try:
@@ -47,7 +47,7 @@ def journal(path: Path, save_every: float) -> Iterator[None]:
 
 
 def remembered(compute: Callable[[], T], *causes: object) -> T:
-    """`compute()`, or what it gave before. `causes` are all that its result depends on."""
+    """Return `compute()`, or what it gave before. `causes` are all that its result depends on."""
     if (own := _open.get()) is None:
         return compute()
     key = derive_seed(*map(repr, causes))

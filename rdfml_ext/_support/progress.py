@@ -25,7 +25,7 @@ class _Lines:
 def progress_bar(
     items: Iterable[T], label: str, *, shown: bool = True, done: int = 0, total: int | None = None
 ) -> "tqdm[T]":
-    """A bar on a terminal. Anywhere else, a line now and then."""
+    """Show a bar on a terminal, and anywhere else a line now and then."""
     style: dict[str, Any] = {"delay": 0.5}
     if not sys.stderr.isatty():
         style = dict.fromkeys(("delay", "mininterval", "maxinterval"), SECONDS_BETWEEN_LINES)

@@ -20,7 +20,7 @@ _thread = _Thread()
 
 @contextmanager
 def noisy_on_purpose() -> Iterator[None]:
-    """A block in which images may leave their range, and are not checked."""
+    """Open a block in which images may leave their range, and are not checked."""
     before, _thread.expects_noise = _thread.expects_noise, True
     try:
         yield

@@ -22,12 +22,15 @@ def rank() -> int:
 
 
 def my_share(total: int) -> int:
-    """How many of `total` batch items each rank draws."""
+    """Return how many of `total` batch items each rank draws."""
     return -(-total // world_size())
 
 
 def my_items(items: Sequence[T]) -> Sequence[T]:
-    """Every n-th item. With more ranks than items some repeat, so each rank has one to average."""
+    """Return every n-th item.
+
+    With more ranks than items some repeat, so each rank has one to average.
+    """
     return items[rank() % len(items) :: world_size()]
 
 
@@ -40,7 +43,7 @@ def gather(value: T) -> list[T]:
 
 
 def any_rank(flag: bool) -> bool:
-    """Whether any rank says yes."""
+    """Say whether any rank says yes."""
     if world_size() == 1:
         return flag
     on_cpu = "cpu" in str(dist.get_backend_config())  # NCCL alone takes no CPU tensor.
@@ -52,7 +55,7 @@ def any_rank(flag: bool) -> bool:
 
 
 def share_out(items: Sequence[T], work: Callable[[Sequence[T]], Iterable[R]]) -> list[R]:
-    """Each rank works on every n-th item, and all get all results, in order, or the same error."""
+    """Give each rank every n-th item to work on. All get all results, or the same error."""
     size = world_size()
     if size == 1:
         return list(work(items))

@@ -67,7 +67,7 @@ def _builtin(value: Any) -> Any:
 
 
 def override(config: T, changes: Mapping[str, Any]) -> T:
-    """A copy of `config` with changes such as {"steps": 10, "recovery.images.lr": 0.1}.
+    """Return a copy of `config` with changes such as {"steps": 10, "recovery.images.lr": 0.1}.
 
     A part that can be swapped also takes a registered name, as in {"learner": "anil"}.
     """
@@ -93,7 +93,7 @@ def override(config: T, changes: Mapping[str, Any]) -> T:
 
 
 def to_json(value: Any) -> Any:
-    """Plain JSON values. A part that can be swapped records its name as "kind"."""
+    """Return plain JSON values. A part that can be swapped records its name as "kind"."""
 
     def encode(item: Any) -> Any:
         if not dataclasses.is_dataclass(item):
@@ -106,7 +106,10 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(like: T, stored: Mapping[str, Any]) -> T:
-    """`like` with the stored values. It lends whatever JSON cannot hold, or the store lacks."""
+    """Return `like` with the stored values.
+
+    It lends whatever JSON cannot hold, or the store lacks.
+    """
     current: Any = like
     hints, own = _hints(current.__class__), to_json(like)
     check_keys("stored setting", stored, [*own, "kind"])
@@ -125,7 +128,7 @@ def from_json(like: T, stored: Mapping[str, Any]) -> T:
 
 
 def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The leaves of nested dictionaries, by dotted keys."""
+    """Return the leaves of nested dictionaries, by dotted keys."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from flatten(item, f"{path}.{key}" if path else key)
@@ -134,7 +137,7 @@ def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def explain(config: Any, path: str = "") -> Iterator[tuple[str, Any, str]]:
-    """Each setting's dotted key, its value, and its meaning from the docstrings' `Attributes`."""
+    """Yield each setting's dotted key, its value, and what the docstrings say of it."""
     meanings: dict[str, str] = {}
     for kind in reversed(type(config).__mro__):
         section = inspect.cleandoc(kind.__doc__ or "").partition("Attributes:\n")[2]

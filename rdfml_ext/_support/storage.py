@@ -33,7 +33,7 @@ def check_format(found: object, path: Path, latest: int = FORMAT) -> None:
 
 
 def checksum(tensor: Tensor, start: int = 0) -> int:
-    """The CRC-32 of a CPU tensor's bytes, in row-major order."""
+    """Return the CRC-32 of a CPU tensor's bytes, in row-major order."""
     flat = tensor.detach().contiguous().view(-1)
     return zlib.crc32(flat.view(torch.uint8).numpy().data, start) if len(flat) else start
 

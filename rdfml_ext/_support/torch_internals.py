@@ -1,4 +1,7 @@
-"""Every private name of torch that the library uses. Each is in all the releases that it supports."""
+"""Every private name of torch that the library uses.
+
+Each is in all the releases that it supports.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -38,19 +41,19 @@ def has_backward_hooks(layer: nn.Module) -> bool:
 
 
 def forward_hooks(layer: nn.Module, before: bool) -> tuple[tuple[Any, bool], ...]:
-    """Each hook that runs before `forward`, or after it, and whether it takes the keywords."""
+    """List the hooks that run before `forward`, or after it, and whether each takes keywords."""
     hooks = layer._forward_pre_hooks if before else layer._forward_hooks
     keywords = layer._forward_pre_hooks_with_kwargs if before else layer._forward_hooks_with_kwargs
     return tuple((hook, key in keywords) for key, hook in list(hooks.items()))
 
 
 def is_replica(layer: nn.Module) -> bool:
-    """Whether `DataParallel` made it."""
+    """Say whether `DataParallel` made it."""
     return "_is_replica" in vars(layer)
 
 
 def is_compiled_wrapper(layer: nn.Module) -> bool:
-    """Whether `torch.compile` returned it."""
+    """Say whether `torch.compile` returned it."""
     return "dynamo_ctx" in vars(layer)
 
 
@@ -76,7 +79,7 @@ def forward_ad_is_active() -> bool:
 
 
 def modes_are_active() -> bool:
-    """Whether something such as `FlopCounterMode` sees each call."""
+    """Say whether something such as `FlopCounterMode` sees each call."""
     return bool(_dispatch_modes() or _function_modes())
 
 
@@ -96,7 +99,7 @@ def is_on_custom_device(tensor: Tensor) -> bool:
 
 
 def is_mapped(*tensors: Tensor | None) -> bool:
-    """Whether `vmap` hides the values of any, at whatever depth of transforms."""
+    """Say whether `vmap` hides the values of any, at whatever depth of transforms."""
     if not transforms_are_active():
         return False
     for tensor in tensors:
@@ -112,7 +115,7 @@ def is_mapped(*tensors: Tensor | None) -> bool:
 _will_run = torch._C._will_engine_execute_node
 _graph_task = torch._C._current_graph_task_id
 # Lets go of a context's saved tensors before its backward pass ends, unless the graph is retained.
-release_saved_tensors = torch._C._FunctionBase.maybe_clear_saved_tensors
+release_saved_tensors = torch._C._FunctionBase.maybe_clear_saved_tensors  # type: ignore[attr-defined]
 assert_without_waiting = torch._assert_async
 
 
@@ -121,14 +124,14 @@ def in_backward() -> bool:
 
 
 def is_batched_gradient(grad: Tensor) -> bool:
-    """Whether it stands for many at once, as in a vectorised Jacobian."""
+    """Say whether it stands for many at once, as in a vectorised Jacobian."""
     if torch.compiler.is_compiling():
         return False
     return _is_batched_by_autograd(grad) or transforms_are_active()
 
 
 def wanted_gradients(ctx: Any) -> list[bool]:
-    """`ctx.needs_input_grad`, less the inputs that the running backward pass has no use for."""
+    """Return `ctx.needs_input_grad`, less the inputs that this backward pass does not need."""
     if torch.compiler.is_compiling():
         return list(ctx.needs_input_grad)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
@@ -149,14 +152,14 @@ cpu_has_bfloat16 = torch.cpu._is_avx512_bf16_supported
 
 
 def constant_under_compile(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without its seconds of importing the compiler."""
+    """Do what `torch.compiler.assume_constant_result` does, without importing the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 @constant_under_compile
 def graph_may_break() -> bool:
-    """Say whether the compiler that is tracing lets a call out of its graph, as `export` does not."""
+    """Say whether the tracing compiler lets a call out of its graph, unlike `export`."""
     from torch._dynamo.symbolic_convert import tls
 
     tracer = getattr(tls, "current_tx", None)
@@ -172,10 +175,10 @@ _dispatcher_has = torch._C._dispatch_has_kernel
 
 
 def is_tensor_operator(function: Any) -> bool:
-    """As against one of TorchScript's own, which go by the same names."""
+    """Tell PyTorch's own operators from TorchScript's, which go by the same names."""
     return bool(_dispatcher_has(function.name()))
 
 
 def schema_of(function: Any) -> Any:
-    """The arguments of one overload of an operator. None for anything else."""
+    """Return the arguments of one overload of an operator. None for anything else."""
     return getattr(function, "_schema", None)

@@ -21,9 +21,12 @@ from rdfml_ext.data.embedding import batch_size
 from rdfml_ext.data.sources import image_of, label_of
 
 _FIRST = Schedule(steps=20, first_size=2.0, patience=2, reach=2.0, random_start=False)
-_AGAIN = Schedule(steps=60, first_size=2.0, patience=20, reach=3.0, random_start=True)
-_NEAR_MISS = 0.1  # A pair is tried again if it lacks less than this share of what it has gained.
-_RESTARTS = 2
+_RETRIES = (
+    Schedule(steps=40, first_size=0.5, patience=10, reach=2.0, random_start=True),
+    Schedule(steps=60, first_size=2.0, patience=20, reach=2.0, random_start=True),
+)
+# A pair is tried again if it was not given up, or lacks less than this share of what it has gained.
+_NEAR_MISS = 0.1
 _BATCHES_AT_ONCE = 8  # The images of so many batches share one queue, and one mark of progress.
 
 
@@ -99,7 +102,8 @@ class AutoMargin(Attack):
             return AttackResult(found, success)
         left = everyone if model.needs_whole_batch else everyone[~success]
         notice(
-            f"The model's gradient is zero or misleading, so AutoMargin searches without it, with up to "
+            f"The model's gradient is zero or misleading, so AutoMargin searches without it, "
+            "with up to "
             f"{self.queries:,} queries for each of {len(left)} images."
         )
         for part in progress_bar(
@@ -128,10 +132,11 @@ class AutoMargin(Attack):
         for own, wanted, start in zip(
             *(t.reshape(groups, -1) for t in (rows, classes, starts)), strict=True
         ):
-            best = ascend(own, wanted, _FIRST)
-            for _ in range(_RESTARTS):
-                near = -best < _NEAR_MISS * (best - start)
-                best[near] = best[near].maximum(ascend(own[near], wanted[near], _AGAIN))
+            best, given_up = ascend(own, wanted, _FIRST)
+            for schedule in _RETRIES:
+                near = ~given_up | (-best < _NEAR_MISS * (best - start))
+                reached, given_up[near] = ascend(own[near], wanted[near], schedule)
+                best[near] = best[near].maximum(reached)
         return result
 
     def _likeliest(self, logits: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:

@@ -107,7 +107,7 @@ class Ball:
         return point.clamp(min=self.low).clamp(max=self.high)
 
     def rounded(self, point: Tensor) -> Tensor:
-        """In the images' dtype, and still inside."""
+        """Round points to the images' dtype, keeping them inside the ball."""
         result = point.to(self.dtype)
         if self.dtype == point.dtype:
             return result

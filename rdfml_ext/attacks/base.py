@@ -62,7 +62,7 @@ def as_classes(target: Tensor | int, images: Tensor) -> Tensor:
 
 
 def episodes_of(images: Tensor, labels: Any) -> tuple[int, ...]:
-    """Give (tasks, queries), if both the images and their classes come in episodes; else nothing."""
+    """Give (tasks, queries) if the images and their classes come in episodes; else nothing."""
     are_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
     fit = are_classes and labels.dim() == 2 < images.dim() and labels.shape == images.shape[:2]
     return tuple(labels.shape) if fit else ()

@@ -41,9 +41,14 @@ class MarginAscent:
     batch_size: int
     rng: torch.Generator
 
-    def __call__(self, rows: Tensor, classes: Tensor, schedule: Schedule) -> Tensor:
-        """Work through the pairs in order, and give the highest margin that each reached."""
+    def __call__(self, rows: Tensor, classes: Tensor, schedule: Schedule) -> tuple[Tensor, Tensor]:
+        """Work through the pairs in order.
+
+        Returns:
+            The highest margin that each reached, and whether it was given up as hopeless.
+        """
         best = torch.full(rows.shape, -math.inf, device=rows.device)
+        given_up = torch.zeros_like(rows, dtype=torch.bool)
         waiting = torch.arange(len(rows), device=rows.device)
         pairs, steps, points = waiting[:0], waiting[:0], self.ball.clean[:0]
         while True:
@@ -53,7 +58,7 @@ class MarginAscent:
                 steps = torch.cat([steps, torch.zeros_like(new)])
                 points = torch.cat([points, self._start(rows[new], schedule)])
             if not len(pairs):
-                return best
+                return best, given_up
             own, ball = rows[pairs], self.ball[rows[pairs]]
             margins, grads = self._evaluate(own, classes[pairs], ball.rounded(points))
             best[pairs] = best[pairs].maximum(margins.to(best))
@@ -63,6 +68,7 @@ class MarginAscent:
                 (corners - points).flatten(1), grads.flatten(1).to(points)
             )
             hopeless = (steps >= schedule.patience) & (margins + schedule.reach * promised < 0)
+            given_up[pairs] = hopeless
             going = (
                 ~(hopeless | self.result.success[own]) & (steps < schedule.steps) & (promised != 0)
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ class PGD(Attack):
     restarts: int = 1
     random_start: bool = True
     loss_fn: Callable[[Tensor, Any], Tensor] | None = field(default=None, kw_only=True)
+
+    refuses_masking: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -140,7 +142,11 @@ class PGD(Attack):
         for restart in range(self.restarts):
             start = self._start(ball, generator(seed, "start", restart))
             self._climb(model, ball, goal, start, size, result)
-        if not result.success.all() and gradients_mislead(model, ball, goal, seed):
+        if (
+            self.refuses_masking
+            and not result.success.all()
+            and gradients_mislead(model, ball, goal, seed)
+        ):
             raise InputError(
                 "the model's gradient is zero or misleading, so this attack would overstate its "
                 "robustness; use AutoMargin, which then searches without gradients"

@@ -18,13 +18,17 @@ def gradient_of(loss: Tensor, images: Tensor) -> Tensor:
     grad = torch.autograd.grad(loss, images, allow_unused=True)[0] if loss.requires_grad else None
     if grad is None:
         raise InputError(
-            "the model's output has no gradient to its input, so this attack cannot work; use AutoMargin"
+            "the model's output has no gradient to its input, so this attack cannot work; use "
+            "AutoMargin"
         )
     return grad
 
 
 def random_offset(like: Tensor, eps: Setting, norm: str, rng: torch.Generator | None) -> Tensor:
-    """A uniform draw from each sample's ball. With no CPU generator, it is drawn on the device."""
+    """Return a uniform draw from each sample's ball.
+
+    With no CPU generator, it is drawn on the device.
+    """
     if isinstance(eps, Tensor):
         return eps * random_offset(like, 1.0, norm, rng)
     device = like.device if rng is None else "cpu"

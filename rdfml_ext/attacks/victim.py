@@ -91,7 +91,8 @@ class Victim(nn.Module):
     def probe(self, images: Tensor, logits: Tensor) -> None:
         """Find out whether the model may be given parts of the batch that gave these logits.
 
-        A model that gives other logits each time is refused, since no success against it would last.
+        A model that gives other logits each time is refused, since no success against it would
+        last.
         """
         if not self.needs_whole_batch and logits.dim() <= 2:
             with suppress(

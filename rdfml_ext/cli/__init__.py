@@ -21,15 +21,15 @@ COMMANDS = {
     "demo": "Train a small pool with some poison in it, and run every method. Works offline.",
     "info": "Show versions, the backend on each device, and why any kernels are absent.",
     "pretrain": "Train a pool of small classifiers, each on a few of the training classes.",
-    "train": "Make a few-shot encoder. A method with a pool reads only --data's validation classes.",
+    "train": "Make a few-shot encoder. With a pool, only --data's validation classes are read.",
     "settings": "List a method's settings, with their values and meanings.",
     "evaluate": "Score a run or a model on unseen classes, with or without an attack.",
     "audit": "Say which models of a pool to trust, and which may have a backdoor.",
     "predict": "Classify images, given a few examples of each class.",
-    "review": "Say how good a classifier is, which labels look wrong, and which examples are copies.",
+    "review": "Say how good a classifier is, and which examples are mislabelled or copies.",
     "shrink": "Teach a small classifier the answers of a large one.",
     "export": "Write an encoder, or with --support a classifier, as a file for other runtimes.",
-    "report": "Write one self-contained page about a run. With --data it scores and attacks it too.",
+    "report": "Write a self-contained page about a run. With --data it scores and attacks it.",
 }
 # The flags that stand for the library's arguments, where their names differ.
 _FLAGS = {"val": "--data", "arch": "--arch or --model-class", "screening": "--no-screening"}

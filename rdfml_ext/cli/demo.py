@@ -56,7 +56,8 @@ def demo(
     flip = data is not None  # A mirrored letter is another letter.
 
     say(
-        f"1/4 Training five-way classifiers on {len(splits.train.classes)} classes, some of them badly"
+        f"1/4 Training five-way classifiers on {len(splits.train.classes)} classes, some of "
+        "them badly"
     )
     config = PretrainConfig(
         models=models, steps=steps // 4, batch=32 if data is None else 64, flip=flip

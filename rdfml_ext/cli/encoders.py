@@ -41,7 +41,8 @@ LearnFrom = Annotated[
 def is_model_name(source: str) -> bool:
     if re.fullmatch(r"[\w.-]+", source) and not Path(source).exists():
         raise InputError(
-            f"{source} is not a run or a file; a model's name starts with its library, as in timm:{source}"
+            f"{source} is not a run or a file; a model's name starts with its library, as in "
+            f"timm:{source}"
         )
     return ":" in source and not Path(source).expanduser().exists()
 

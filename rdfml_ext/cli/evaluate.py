@@ -39,13 +39,15 @@ def evaluate(
     head: Annotated[
         str | None,
         Option(
-            help="auto, nearest-mean, ridge or logistic. By default the one that it was trained for."
+            help="auto, nearest-mean, ridge or logistic. By default the one that it was trained "
+            "for."
         ),
     ] = None,
     attack: Annotated[
         list[str] | None,
         Option(
-            help="auto-margin, pgd, cw or autoattack. May be repeated. With --eps it is the first by default."
+            help="auto-margin, pgd, cw or autoattack. May be repeated. With --eps it is the "
+            "first by default."
         ),
     ] = None,
     eps: Annotated[

@@ -97,7 +97,8 @@ def _check_not_the_examples(folder: Path, classifier: FewShotClassifier) -> None
     )
     if within or any(standing.has_original(*origin) for origin in filter(None, examples.origins)):
         raise InputError(
-            f"--sort-into {folder} would put guesses among the classifier's examples; choose another"
+            f"--sort-into {folder} would put guesses among the classifier's examples; choose "
+            "another"
         )
 
 

@@ -46,8 +46,8 @@ def train(
     select: Annotated[
         str | None,
         r.choice(
-            help="Who picks the teachers: audit, the default; rosy, which also learns from rewards; "
-            "or uniform, which trusts every model and guards none."
+            help="Who picks the teachers: audit, the default; rosy, which also learns from "
+            "rewards; or uniform, which trusts every model and guards none."
         ),
     ] = None,
     screening: Annotated[bool, r.choice(help="Start ROSY from an audit of the pool.")] = True,

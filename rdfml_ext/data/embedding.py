@@ -17,7 +17,7 @@ _MOST_IMAGES = 4096
 
 
 def batch_size(side: int, device: torch.device) -> int:
-    """A CPU's batch suits its cache, and a GPU's takes up to a quarter of its memory."""
+    """Choose a batch that suits a CPU's cache, or takes up to a quarter of a GPU's memory."""
     if device.type == "cpu":
         return max(1, min(16, _MOST_PIXELS // side**2), _CACHED_PIXELS // side**2)
     return max(1, min(_MOST_IMAGES, memory_of(device) // 4 // (_BYTES_PER_PIXEL * side**2)))
@@ -31,6 +31,6 @@ def embed_images(
     size: int | None,
     device: torch.device,
 ) -> Tensor:
-    """(N, D) float32 embeddings of the images at `indices`, loaded at `size` pixels."""
+    """Return (N, D) float32 embeddings of the images at `indices`, loaded at `size` pixels."""
     parts = progress_bar(indices.split(batch_size(size or data.image_size, device)), "embedding")
     return torch.cat([features(data.load(p, size).to(device)).flatten(1).float() for p in parts])

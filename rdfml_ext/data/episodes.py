@@ -42,7 +42,7 @@ class Episodes:
 
 
 def distinct_below(limits: Tensor, count: int, rng: torch.Generator) -> Tensor:
-    """For each limit, `count` distinct numbers below it, in random order (Floyd's algorithm)."""
+    """Draw `count` distinct numbers below each limit, in random order (Floyd's algorithm)."""
     ceilings = limits[..., None] - count + torch.arange(count)
     chosen = (
         torch.rand(ceilings.shape, generator=rng, dtype=torch.float64) * (ceilings + 1)

@@ -69,7 +69,8 @@ def _read_subfolders(root: Path) -> list[tuple[Path, object]]:
     parts = [folder for folder in folders if part_named(folder.name)]
     if len(parts) > 1 or any(map(is_part, parts)):
         raise InputError(
-            f"{root} holds the parts of a split, which are not classes; name one, such as {parts[0]}"
+            f"{root} holds the parts of a split, which are not classes; name one, such as "
+            f"{parts[0]}"
         )
     files = {folder: image_files(folder) for folder in folders}
     if not any(files.values()):

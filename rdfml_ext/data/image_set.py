@@ -115,7 +115,7 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         return list(map(self._source.digest, self._rows.tolist()))
 
     def at(self, indices: Tensor) -> "ImageSet":
-        """These images, under the same classes."""
+        """Return these images, under the same classes."""
         result = copy.copy(self)
         vars(result).pop("members", None)
         result.targets = self.targets[indices]
@@ -134,7 +134,7 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         return self.targets.argsort(stable=True).split(counts.tolist())
 
     def subset(self, classes: Sequence[int], per_class: int | None = None) -> "ImageSet":
-        """The classes at these positions, with at most `per_class` evenly spaced images of each."""
+        """Take the classes at these positions, with at most `per_class` images of each."""
         positions = sorted(classes)
         kept = [self.members[position] for position in positions]
         if per_class is not None:
@@ -188,6 +188,6 @@ def check_disjoint(parts: dict[str, Iterable[Any]]) -> None:
 
 
 def largest_side(images: ImageSet) -> int:
-    """The resolution that a set has to offer, going by a few of its images."""
+    """Return the resolution that a set has to offer, going by a few of its images."""
     rows = images._rows[:: -(-len(images) // 16)].tolist()
     return images._image_size or max(map(images._source.side, rows))

@@ -202,7 +202,7 @@ def to_floats(images: Tensor) -> Tensor:
 
 
 def encoded(image: Tensor, kind: str) -> bytes:
-    """One (3, H, W) image as a file of a format such as "PNG"."""
+    """Return one (3, H, W) image as a file of a format such as "PNG"."""
     file = io.BytesIO()
     pixels = to_bytes(to_floats(image.cpu())).permute(1, 2, 0).contiguous()
     Image.fromarray(pixels.numpy()).save(file, kind)
@@ -210,7 +210,7 @@ def encoded(image: Tensor, kind: str) -> bytes:
 
 
 def sheet_png(images: Tensor, columns: int) -> bytes:
-    """(N, 3, H, W) images in a grid with white gaps, as a PNG file."""
+    """Return (N, 3, H, W) images in a grid with white gaps, as a PNG file."""
     tiles = F.pad(to_bytes(to_floats(images.cpu())), (1, 1, 1, 1), value=255)
     rows = math.ceil(len(tiles) / columns)
     tiles = F.pad(tiles, (0, 0, 0, 0, 0, 0, 0, rows * columns - len(tiles)), value=255)

@@ -25,7 +25,7 @@ def _warn_of_misspellings(labels: Iterable[str]) -> None:
 def read_listed_files(
     root: Path, entries: Sequence[tuple[str, str]], image_size: int | None
 ) -> ImageSet:
-    """(file, class) pairs, as miniImageNet's lists have them, found anywhere under `root`.
+    """Return (file, class) pairs, as miniImageNet's lists have them, found anywhere under `root`.
 
     A file of the same name never stands in for a missing one from another folder or class.
     """

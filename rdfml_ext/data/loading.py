@@ -158,7 +158,7 @@ def _class_names(entries: Sequence[Any]) -> list[Any]:
 
 
 def _number(name: Any) -> int | None:
-    """The class number in 7, "7" or "007.name"."""
+    """Return the class number in 7, "7" or "007.name"."""
     match = re.fullmatch(r"(\d{1,9})(\..*)?", str(name))
     return int(match[1]) if match else None
 

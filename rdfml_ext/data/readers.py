@@ -91,7 +91,7 @@ def _is_one_image(item: Any) -> bool:
 
 
 def read_unlabelled(images: Any) -> ImageSet:
-    """From a folder, a file, a PIL image, or whatever an `ImageSet` takes. Labels are dropped."""
+    """Read a folder, a file, a PIL image or whatever an `ImageSet` takes, without labels."""
     if isinstance(images, ImageSet):
         return images
     if isinstance(images, str | os.PathLike):
@@ -166,7 +166,7 @@ def _name_labels(labels: Any, classes: Any) -> Any:
 
 
 def download(name: str, image_size: int | None) -> ImageSet:
-    """Both halves of a torchvision data set, kept under torch's cache folder."""
+    """Return both halves of a torchvision data set, kept under torch's cache folder."""
     import torch.hub
 
     try:

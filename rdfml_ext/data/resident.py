@@ -21,7 +21,7 @@ class ResidentImages:
                 self._pixels[int(rows[0]) : int(rows[-1]) + 1] = data.load(rows, size).to(device)
 
     def __getitem__(self, indices: Tensor) -> Tensor:
-        """(*indices.shape, 3, size, size) on the device, from indices on the CPU."""
+        """Return (*indices.shape, 3, size, size) on the device, from indices on the CPU."""
         if self._pixels is None:
             return to_device(self._data.load(indices, self._size), self._device)
         return self._pixels[to_device(indices, self._device)]

@@ -1,7 +1,7 @@
 """Putting copies of photos into a folder for each label.
 
-No photo is moved or replaced, but for the copies that an earlier sorting made: a hidden ledger lists
-those, so that a corrected answer moves its copy. A copy that the user has moved stays there.
+No photo is moved or replaced, but for the copies that an earlier sorting made: a hidden ledger
+lists those, so that a corrected answer moves its copy. A copy that the user has moved stays there.
 """
 
 import filecmp

@@ -45,7 +45,7 @@ class Source(Protocol):
 
 
 def as_nchw(images: Any) -> Tensor:
-    """A uint8 or [0, 1] float array, channels first, last or absent, as (N, 1 or 3, H, W)."""
+    """Bring a uint8 or [0, 1] array, with channels first, last or absent, to (N, 1 or 3, H, W)."""
     tensor = torch.as_tensor(images).detach().cpu()
     if tensor.dim() == 3 and tensor.shape[2] == 3 != tensor.shape[1]:
         raise InputError(f"{tuple(tensor.shape)} looks like one image; put it in a list")
@@ -213,7 +213,7 @@ def _contents(image: Any) -> Any:
 
 
 def source_of(images: Any) -> Source:
-    """For an array or tensor, a `Dataset`, or a list of files, PIL images or arrays."""
+    """Make the source for an array, a tensor, a `Dataset`, or a list of images or files."""
     if is_data_set(images):
         return OnDemand(images)
     if isinstance(images[0], str | os.PathLike) and all(

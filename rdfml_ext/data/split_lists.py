@@ -27,7 +27,7 @@ def part_named(name: str) -> str | None:
 
 
 def by_part(named: Iterable[tuple[str, Any]], where: Path) -> dict[str, Any]:
-    """The values whose names mean train, val or test."""
+    """Return the values whose names mean train, val or test."""
     found: dict[str, tuple[str, Any]] = {}
     for name, value in named:
         part = part_named(name)
@@ -44,7 +44,7 @@ def list_files(folder: Path) -> dict[str, Path]:
 
 
 def read_split(path: Path) -> dict[str, Entries]:
-    """From a JSON file of class lists, or a folder with one list file for each part."""
+    """Read a JSON file of class lists, or a folder with one list file for each part."""
     if path.is_dir():
         files = list_files(path)
         if not files:
@@ -73,7 +73,7 @@ def _read_list(path: Path) -> Entries:
 
 
 def _read_table(text: str, path: Path) -> list[tuple[str, str]]:
-    """The `filename` and `label` columns, wherever the header stands and whatever separates it."""
+    """Read the `filename` and `label` columns, whatever the header's place and separator."""
     for delimiter in ",;\t|":
         reader = csv.reader(
             io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True

@@ -17,7 +17,7 @@ class Trigger(NamedTuple):
 
     @staticmethod
     def patch(size: int, side: int, seed: int) -> "Trigger":
-        """A square of full colours, anywhere in the image, as in BadNets (Gu et al., 2017)."""
+        """Make a square of full colours, anywhere in the image, as in BadNets (Gu et al., 2017)."""
         rng, opacity = generator(seed, "patch"), torch.zeros(1, size, size)
         top, left = torch.randint(size - side + 1, (2,), generator=rng).tolist()
         opacity[:, top : top + side, left : left + side] = 1

@@ -84,7 +84,10 @@ def attack_review(
 def _attack(
     model: FewShotClassifier, clean: Tensor, labels: list[Any], eps: float, fooled: list[Fooled]
 ) -> int:
-    """Count those that withstand. A few of those that were right before the attack join `fooled`."""
+    """Count those that withstand.
+
+    A few of those that were right before the attack join `fooled`.
+    """
     targets = torch.tensor([model.classes.index(label) for label in labels], device=clean.device)
     adversarial, broken = AutoMargin(eps)(model, clean, targets)
     changed = broken & (adversarial != clean).flatten(1).any(1)

@@ -22,7 +22,7 @@ class Harm(NamedTuple):
 def backdoor_harm(
     encoder: nn.Module, data: ImageSet, trigger: Trigger, *, episodes: int = 600, seed: int = 0
 ) -> Harm:
-    """Score five-way five-shot tasks by the nearest mean, against an attacker who knows the trigger."""
+    """Score five-way five-shot tasks by the nearest mean, against one who knows the trigger."""
     tasks, size = draw_episodes(data, episodes, 5, 5, 15, seed), trigger.pattern.shape[-1]
     with eval_mode(encoder):
         clean, stamped = (

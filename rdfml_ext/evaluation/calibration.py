@@ -16,7 +16,10 @@ _SHOTS, _QUERIES, _EPISODES = (1, 5, 20), 5, 200
 
 
 def measure_calibration(encoder: Encoder, val: ImageSet) -> list[tuple[int, float]]:
-    """An encoder's `calibration`. Learners that tune it are too slow to measure, and get none."""
+    """Return an encoder's `calibration`.
+
+    Learners that tune it are too slow to measure, and get none.
+    """
     if not isinstance(learner := learner_for(encoder, None), Head):
         return []
     with frozen(encoder):

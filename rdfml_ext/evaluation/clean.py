@@ -62,7 +62,7 @@ def draw_episodes(
 
 @torch.no_grad()
 def score_embeddings(embeddings: Tensor, tasks: Episodes, head: Head) -> Tensor:
-    """Each task's fraction of right answers; its indices point into `embeddings`."""
+    """Return each task's fraction of right answers; its indices point into `embeddings`."""
     device, scores = embeddings.device, []
     with torch.autocast(device.type, enabled=False):
         for start in range(0, len(tasks), _EPISODES_PER_BATCH):

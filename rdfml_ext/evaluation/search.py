@@ -51,8 +51,8 @@ class Search:
     Args:
         size: The side at which images are loaded, before a model resizes them.
         max_macs: Dearer cuts are not tried.
-        cost_penalty, free_macs: The points of accuracy that doubling the cost must gain, and the cost
-            below which it need gain none.
+        cost_penalty, free_macs: The points of accuracy that doubling the cost must gain, and the
+            cost below which it need gain none.
         keep: For this many of the best members, `features` keeps those of their best cut.
 
     Attributes:
@@ -93,7 +93,7 @@ class Search:
         self._sizes_tried: set[tuple[int, int]] = set()
 
     def run(self, members: Sequence[int], whole: Collection[int] = ()) -> list[Candidate]:
-        """The best candidate of each member that has an affordable one, best first.
+        """Return the best candidate of each member that has an affordable one, best first.
 
         Those in `whole` are scored only at their own size and their usual features.
         """
@@ -128,7 +128,7 @@ class Search:
         return accuracies.mean - self.cost_penalty * math.log2(max(macs, self.free_macs))
 
     def score(self, gram: Tensor) -> Accuracies:
-        """From the (N, N) inner products of the images' embeddings."""
+        """Score embeddings, given their (N, N) inner products."""
         support = self._tasks.support.unflatten(1, (self._tasks.ways, -1))
         one, few = (_accuracy(gram, support[..., :k], self._tasks) for k in (1, self.shots))
         return Accuracies(one, few)

@@ -27,7 +27,7 @@ class _Average(torch.autograd.Function):
 
 
 def with_expanded_gradient(call: Call) -> Call:
-    """The same call, which must average its first argument over the last two of four axes."""
+    """Replace a call that averages its first argument over the last two of four axes."""
 
     def function(x: Any, *args: Any, **kwargs: Any) -> Any:
         if is_images(x) and needs_grad(x):

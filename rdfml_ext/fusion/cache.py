@@ -41,7 +41,7 @@ def _history(module: nn.Module) -> _History:
 
 
 def plan_for(owner: nn.Module, invocation: Invocation) -> tuple[Plan | str, list[Any]]:
-    """A plan and its inputs, or the reason why there is none. It never raises."""
+    """Return a plan and its inputs, or the reason why there is none. It never raises."""
     try:
         return _look_up(_history(owner), invocation)
     except Exception as error:  # A fault of ours must not stop the user's model.

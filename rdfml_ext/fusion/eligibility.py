@@ -24,7 +24,10 @@ class ConvChoice(NamedTuple):
 def choose_convolution(
     parts: Convolution, x: Any, weight: Any, bias: Any, plain_layout: torch.memory_format | None
 ) -> ConvChoice | None:
-    """Choose how a convolution runs. `plain_layout` is that of `x` in the plain model, if it differs."""
+    """Choose how a convolution runs.
+
+    `plain_layout` is that of `x` in the plain model, if it differs.
+    """
     if not (
         is_images(x) and is_images(weight) and isinstance(bias, Tensor | None) and runs_natively(x)
     ):

@@ -16,7 +16,7 @@ class Value:
 
 
 def replace(item: Any, kind: type, by: Callable[[Any], Any]) -> Any:
-    """`item`, with each instance of exactly `kind` in its containers replaced."""
+    """Return `item`, with each instance of exactly `kind` in its containers replaced."""
     own = type(item)
     if own is kind:
         return by(item)

@@ -15,14 +15,14 @@ _FLOATS = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
 
 
 def is_images(x: Any) -> bool:
-    """Whether it is four-dimensional floats, and neither sparse nor empty."""
+    """Say whether it is four-dimensional floats, and neither sparse nor empty."""
     if not isinstance(x, Tensor) or x.layout is not torch.strided or x.is_nested:
         return False
     return x.dtype in _FLOATS and x.dim() == 4 and x.numel() > 0
 
 
 def is_ambiguous(shape: Sequence[int]) -> bool:
-    """Whether the two layouts are the same in memory. Operators differ in which they name."""
+    """Say whether the two layouts are the same in memory. Operators differ in which they name."""
     return 1 in (shape[1], shape[2] * shape[3])
 
 
@@ -58,7 +58,7 @@ def _suggests_channels_last(shape: torch.Size, strides: tuple[int, ...]) -> bool
 
 
 def suggested_layout(x: Tensor) -> torch.memory_format:
-    """The layout that PyTorch gives to a layer's result, going by this four-dimensional input."""
+    """Return the layout that PyTorch gives to a layer's result on this input."""
     return CHANNELS_LAST if _suggests_channels_last(x.shape, x.stride()) else CONTIGUOUS
 
 
@@ -78,12 +78,18 @@ class _Entrance(torch.autograd.Function):
 
 
 def with_gradient_in(layout: torch.memory_format, x: Tensor, packed: bool = False) -> Tensor:
-    """`x`, whose gradient from here has `layout`. If `packed`, it is a channels-last copy."""
+    """Return `x`, whose gradient from here has `layout`.
+
+    If `packed`, it is a channels-last copy.
+    """
     return _Entrance.apply(x, layout, packed)
 
 
 def entering(x: Tensor, layout: torch.memory_format, watched: bool) -> Tensor:
-    """`x` as channels-last. If other code may see its gradient, that comes back in `layout`."""
+    """Return `x` as channels-last.
+
+    If other code may see its gradient, that comes back in `layout`.
+    """
     if watched and x.requires_grad and layout is CONTIGUOUS:
         return with_gradient_in(layout, x, packed=True)
     return x if has_layout(x, CHANNELS_LAST) else x.clone(memory_format=CHANNELS_LAST)
@@ -107,7 +113,7 @@ class Frame:
         return self.values[value.index]
 
     def plain(self, value: Value) -> Any:
-        """With the plain model's strides, which it keeps from now on."""
+        """Return the value with the plain model's strides, which it keeps from now on."""
         if value.index in self.disguised:
             self.disguised.remove(value.index)
             self.values[value.index] = laid_out(self.values[value.index], CONTIGUOUS)
@@ -117,7 +123,7 @@ class Frame:
         return replace(arguments, Value, self.plain)
 
     def is_contiguous(self, value: Value) -> bool:
-        """Whether it is, in the plain model."""
+        """Say whether the value is channels-last in the plain model."""
         item = self.values[value.index]
         if value.index in self.disguised or not isinstance(item, Tensor):
             return True

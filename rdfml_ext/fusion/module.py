@@ -4,7 +4,6 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -55,7 +54,10 @@ _run_uncompiled = outside_compiler(run_fused)
 
 
 class _Forwarded:
-    """A method of `nn.Module` on the view. It is the model's where that has its own, or `always`."""
+    """A method of `nn.Module` on the view.
+
+    It is the model's where that has its own, or `always`.
+    """
 
     def __init__(self, name: str, always: bool) -> None:
         self._name, self._always, self._standard = name, always, getattr(nn.Module, name)
@@ -65,7 +67,7 @@ class _Forwarded:
             return self._standard
         method = getattr(view._model, self._name)
         if not self._always and getattr(method, "__func__", None) is self._standard:
-            return MethodType(self._standard, view)
+            return self._standard.__get__(view)
 
         @functools.wraps(method)
         def forwarded(*args: Any, **kwargs: Any) -> Any:

@@ -72,7 +72,7 @@ del KNOWN[operator.concat]
 
 
 def name_of(function: Any) -> str:
-    """The same for `F.relu`, `Tensor.relu` and `aten.relu.default`."""
+    """Return one name for all spellings of a call, such as `F.relu` and `Tensor.relu`."""
     return KNOWN.get(function) or function.__name__.partition(".")[0]
 
 
@@ -81,7 +81,10 @@ def role_of(name: str) -> Role:
 
 
 def argument(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> Any:
-    """What a function that is written in Python gets under `name`. None if it has no such name."""
+    """Return what a function that is written in Python gets under `name`.
+
+    None if it has no such name.
+    """
     if name in kwargs or not inspect.isfunction(function):
         return kwargs.get(name)
     code = function.__code__

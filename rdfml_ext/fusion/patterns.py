@@ -13,7 +13,10 @@ _WINDOWS = {((size, size), (pad, pad)): (size, pad) for size, pad in ((2, 0), (3
 
 
 def _read(reader: Callable[..., Any], call: Call) -> Any:
-    """None for a call in any form that the reader does not take. PyTorch then judges it."""
+    """Read a call's arguments.
+
+    A form that the reader does not take gives None, for PyTorch to judge.
+    """
     try:
         return reader(*call.args, **call.kwargs)
     except (TypeError, ValueError):
@@ -81,7 +84,7 @@ _AVERAGES: dict[str, Callable[..., bool]] = {
 
 
 def averages_maps(call: Call) -> bool:
-    """Whether it gives the mean of each map, if its first argument is images."""
+    """Say whether it gives the mean of each map, if its first argument is images."""
     reader = _AVERAGES.get(call.name)
     return reader is not None and _starts_with_value(call) and bool(_read(reader, call))
 
@@ -208,7 +211,7 @@ class Chain(NamedTuple):
         return " + ".join(part for part, present in parts.items() if present)
 
     def extended(self, call: Call, may_add: Callable[[Call, Value], bool]) -> "Chain | None":
-        """With a call that takes this chain's result, if the kernel can do that too."""
+        """Extend the chain by a call that takes its result, if the kernel can do that too."""
         if call.name == "add":
             longer = self._with_residual(call, may_add)
         elif call.operands != [self.calls[-1].result] or not _starts_with_value(call):
@@ -251,7 +254,7 @@ def read_chain(
     is_internal: Callable[[Value], bool],
     may_add: Callable[[Call, Value], bool],
 ) -> Chain | None:
-    """The longest chain from the first of `calls`, which is a BatchNorm.
+    """Return the longest chain from the first of `calls`, which is a BatchNorm.
 
     Args:
         is_internal: Whether a value has one use, so that it need never exist.

@@ -23,7 +23,7 @@ def _is_measure(call: Call) -> bool:
 
 
 def _counts_batches(call: Call, graph: Graph) -> bool:
-    """As a BatchNorm layer does before it normalises."""
+    """Count a batch, as a BatchNorm layer does before it normalises."""
     adds_one = call.name == "add" and call.in_place and call.args[1:] == (1,)
     return adds_one and call.args[0] in graph.inputs
 
@@ -91,7 +91,7 @@ class _Analysis:
         return len(self.users[value]) == 1 and value not in self.outputs
 
     def feeds_convolution(self, value: Value) -> bool:
-        """Whether its one use is as a convolution's images."""
+        """Say whether its one use is as a convolution's images."""
         if not self.is_internal(value):
             return False
         [user] = self.users[value]
@@ -103,7 +103,7 @@ class _Analysis:
         return residual not in self.watched and (not overwritten or residual in self.owned)
 
     def may_share_node(self, first: Value, value: Value, is_own: bool) -> bool:
-        """Whether the node of autograd that starts from `first` may also take `value`.
+        """Say whether the node of autograd that starts from `first` may also take `value`.
 
         Nobody may ask for its gradient. If it is not the node's own, every backward pass through
         `first` must reach it anyway, or else one through the node would free its graph too soon.

@@ -20,7 +20,7 @@ _SCALARS = {
 
 
 def is_data(value: Any) -> bool:
-    """Whether it is a constant that can neither change nor lead to anything that could."""
+    """Say whether it is a constant that can neither change nor lead to anything that could."""
     kind = type(value)
     if kind is tuple or kind is torch.Size:
         return all(map(is_data, value))
@@ -65,7 +65,10 @@ class Reads:
         self._found: dict[tuple[Reader, int, Any], Found] = {}
 
     def read(self, reader: Reader, parent: Found, key: Any = None) -> Found:
-        """`reader(parent.value, key)`. From now on it must be the same, or of the same type."""
+        """Return `reader(parent.value, key)`.
+
+        From now on it must be the same, or of the same type.
+        """
         name = reader, parent.place, key
         if name not in self._found:
             value = reader(parent.value, key)
@@ -77,7 +80,7 @@ class Reads:
         return self._found[name]
 
     def pin(self, fixed: Any) -> Found:
-        """One place for a class, so that all of its instances share the steps from there."""
+        """Return one place for a class, so that all of its instances share the steps from there."""
         return self.read(_itself, Found(0, None), fixed)
 
     def finish(self) -> None:
@@ -85,7 +88,7 @@ class Reads:
         self._found.clear()
 
     def repeat(self, root: Any) -> list[Any] | None:
-        """What each step finds from `root`, by its place; or None if anything has changed."""
+        """Return what each step finds from `root`, or None if anything has changed."""
         found = [root]
         for read, parent, key, by_type, expected in self._steps:
             try:

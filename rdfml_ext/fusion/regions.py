@@ -171,7 +171,7 @@ class Region(NamedTuple):
 
 
 def _is_like(frame: Frame, value: Value, x: Tensor, layout: torch.memory_format) -> bool:
-    """Whether it could be one of the region's own maps."""
+    """Say whether it could be one of the region's own maps."""
     other = frame.held(value)
     if not (is_images(other) and other.is_cpu and other.dtype is x.dtype):
         return False

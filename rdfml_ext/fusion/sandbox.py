@@ -220,7 +220,7 @@ class Sandbox:
         return Super(self, state_of(owner)[1], state_of(kind)[1].value)
 
     def _confined(self, function: Found) -> FunctionType:
-        """The same code, with stand-ins for all that it refers to."""
+        """Return the same code, with stand-ins for all that it refers to."""
 
         def part(name: str) -> Found:
             return self._read(getattr, function, name)

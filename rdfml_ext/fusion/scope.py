@@ -146,7 +146,10 @@ def _intercept(layers: list[nn.Module], kind: type[_Interceptor] = _Interceptor)
 
 
 def _promising_layers(model: nn.Module) -> list[nn.Module]:
-    """List the modules that hold a convolution or a BatchNorm. Empty if all are 1x1 convolutions."""
+    """List the modules that hold a convolution or a BatchNorm.
+
+    Empty if all are 1x1 convolutions.
+    """
     holds: dict[int, bool] = {}
     layers = []
 
@@ -211,7 +214,7 @@ def run_fused(
 
 
 def fuses_unasked(x: Tensor | None) -> bool:
-    """Whether the library's own modules fuse on this input.
+    """Say whether the library's own modules fuse on this input.
 
     On CUDA they do only inside a model that the user has fused, since no card has yet shown the
     kernels to be right and faster there.

@@ -185,7 +185,7 @@ class Normalise(NamedTuple):
     def run_as_epilogue(
         self, frame: Frame, conv: PendingConv, layout: torch.memory_format, reuse: bool
     ) -> bool:
-        """Run within a convolution whose plain result has `layout`, if it can, and say whether it did."""
+        """Try to run within a convolution whose plain result has `layout`; say if it did."""
         _, _, residual_value, tail = self.chain
         if self.measures or not conv.takes_epilogue(tail):
             return False

@@ -74,7 +74,7 @@ class _Tracer:
     def call_layer(
         self, layer: Found, args: tuple[Any, ...], kwargs: dict[str, Any], outermost: bool = False
     ) -> Any:
-        """What `nn.Module.__call__` does. A hook is traced like any other code."""
+        """Call a module as `nn.Module.__call__` does. A hook is traced like any other code."""
         extras = self.read(_extras, layer).value
         if extras not in ("", "hooks"):
             refuse(f"calls a {type(layer.value).__name__} that {extras}")
@@ -98,7 +98,7 @@ class _Tracer:
         return output
 
     def _hooks(self, layer: Found, before: bool, outermost: bool) -> list[tuple[Found, bool]]:
-        """All but those that mark the ends of a pass, which go to the ends of the graph."""
+        """List the hooks, less those that only mark the ends of a pass."""
         listed = self.read(torch_internals.forward_hooks, layer, before)
         graph, hooks = self.recorder.graph, []
         for index in range(self.read(_count, listed).value):

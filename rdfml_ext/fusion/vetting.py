@@ -63,13 +63,16 @@ def transparent(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_fixed(value: Any) -> bool:
-    """Whether the sandbox knows this very object."""
+    """Say whether the sandbox knows this very object."""
     return id(value) in _FIXED or is_known(value)
 
 
 @functools.lru_cache(4096)
 def fault_in(code: CodeType, outer: tuple[str, ...]) -> str | None:
-    """What the code does that no stand-in would notice. `outer` names its closure's variables."""
+    """Return what the code does that no stand-in would notice.
+
+    `outer` names its closure's variables.
+    """
     previous = ""
     for instruction in dis.get_instructions(code):
         name = instruction.opname

@@ -44,7 +44,7 @@ def _priors(images: Tensor) -> Tensor:
 
 
 def judge(teacher: LoadedTeacher, images: Tensor) -> tuple[Tensor, Tensor]:
-    """One teacher's logits, and its BN-statistic loss or the priors that stand in for it."""
+    """Return one teacher's logits, and its BN-statistic loss or the priors that stand in for it."""
     if not teacher.has_bn:
         return teacher(images), _priors(images)
     with BNStatLoss(teacher) as stats:
@@ -52,7 +52,7 @@ def judge(teacher: LoadedTeacher, images: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _judge_on_fewer_patches(teacher: LoadedTeacher, size: int, patches: int) -> Judge | None:
-    """For a transformer that can take them. It still sees every pixel of images of this size."""
+    """Choose the side at which a transformer takes fewer patches, and still sees every pixel."""
     patch = patch_size(teacher)
     side = patch * max(patches, math.ceil(size / patch))
     if teacher.has_bn or patch < _LEAST_PATCH or side >= teacher.preprocess.size:

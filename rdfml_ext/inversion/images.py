@@ -152,7 +152,7 @@ class _Concatenated(nn.ModuleList):
 
 
 def side_by_side(modules: Sequence[nn.Module]) -> nn.Module:
-    """One module that gives all of their images. It takes them over."""
+    """Return one module that gives all of their images. It takes them over."""
     first = modules[0]
     if len(modules) > 1 and isinstance(first, _Pyramid):  # Its launches then serve them all.
         levels = zip(*(module.parameters() for module in modules), strict=True)

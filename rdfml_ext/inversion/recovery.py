@@ -93,7 +93,10 @@ class Recovery(Settings):
         device: torch.device,
         precision: Precision = "auto",
     ) -> list[RecoveredTask]:
-        """One task from each of `teachers`. Ranks share the work, and all get every task."""
+        """Recover one task from each of `teachers`.
+
+        Ranks share the work, and all get every task.
+        """
         jobs = [(teacher, derive_seed(seed, slot)) for slot, teacher in enumerate(teachers)]
         return self._run(pool, jobs, size, device, precision)
 
@@ -130,7 +133,7 @@ class Recovery(Settings):
         precision: Precision,
         for_support: bool = False,
     ) -> Inverter:
-        """The inner loop for (teacher, seed) pairs whose tasks have one shape."""
+        """Return the inner loop for (teacher, seed) pairs whose tasks have one shape."""
         per_class = self.support if for_support else self.per_class - self.support
         teachers = [pool.load(teacher, device) for teacher, _ in jobs]
         require_logits((pool[teacher] for teacher, _ in jobs), "recovering images")
@@ -205,7 +208,7 @@ def recover_images(
     device: Device | None = None,
     precision: Precision = "auto",
 ) -> ImageSet:
-    """One task from every teacher, as a data set whose labels read "teacher:output"."""
+    """Recover one task from every teacher, as a data set whose labels read "teacher:output"."""
     recovery, device = recovery or Recovery(), resolve_device(device)
     tasks: list[RecoveredTask] = []
     group, step = recovery.stack or _SEED_GROUP, max(_SEED_GROUP, recovery._at_once(size, device))

@@ -70,7 +70,7 @@ class _Canvas:
         return torch.where(self.uniform(1) < _ON_PLAIN_GROUND, plain, image)
 
     def figure(self, image: Tensor) -> Tensor:
-        """A body, limbs of much the same colour, and markings that stay inside them."""
+        """Paint a body, limbs of much the same colour, and markings that stay inside them."""
         rows, columns = (self.grid - 0.12 * self.normal(2)).unbind(1)
         grid = torch.stack(
             [rows, torch.where(self.uniform() < _MIRRORED, columns.abs(), columns)], 1
@@ -102,7 +102,7 @@ class _Canvas:
     def shape(
         self, grid: Tensor, centre: Tensor, radius: Tensor, slimness: float, blur: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """An ellipse, a box or a triangle: how much of each pixel it covers, and its own axes."""
+        """Draw an ellipse, a box or a triangle, as its cover of each pixel and its own axes."""
         angle = torch.where(self.upright, 0.1 * self.normal(), math.pi * self.uniform())
         stretch, kind = (slimness * self.normal()).exp(), self.uniform()
         down, across = (grid - centre).unbind(1)
@@ -115,13 +115,13 @@ class _Canvas:
         return cover, u.clamp(-1.5, 1.5), v.clamp(-1.5, 1.5)
 
     def surface(self, colour: Tensor, index: int, u: Tensor, v: Tensor) -> Tensor:
-        """A colour under a slope of light, with some texture."""
+        """Return a colour under a slope of light, with some texture."""
         slope = 0.3 * self.normal() * u + 0.3 * self.normal() * v
         light = (slope + 0.25 * self.normal() * self.textures[:, index % 3])[:, None]
         return colour + torch.cat([light, 0.4 * self.normal(2) * light], 1)
 
     def noise(self, channels: int, slope: float | Tensor) -> Tensor:
-        """Of unit deviation, with an amplitude that falls as this power of the frequency."""
+        """Draw noise of unit deviation, whose amplitude falls as this power of the frequency."""
         size = self.size
         frequency = size * torch.fft.fftfreq(size)[:, None].hypot(torch.fft.rfftfreq(size))
         white = torch.randn(self.count, channels, size, size, generator=self.rng)

@@ -29,7 +29,7 @@ class ImageSource(ABC):
 
     @abstractmethod
     def draw(self, count: int, size: int, rng: torch.Generator) -> Tensor:
-        """(count, 3, size, size) floats in [0, 1]. All randomness must come from `rng`."""
+        """Draw (count, 3, size, size) floats in [0, 1]. All randomness must come from `rng`."""
 
     def describe(self) -> dict[str, Any]:
         """Whatever a resumed run must match, as JSON."""

@@ -22,7 +22,7 @@ _BATCH_EFFECT = 1e-2  # Of an embedding's length: more than rounding.
 
 
 def embed(encoder: nn.Module, images: Tensor) -> Tensor:
-    """(*, 3, H, W) to (*, D), in at least float32."""
+    """Embed (*, 3, H, W) images as (*, D), in at least float32."""
     # One of our own encoders fuses its backbone by itself.
     call = encoder if type(encoder) is Encoder else functools.partial(call_fused, encoder)
     try:
@@ -66,7 +66,9 @@ def check_inductive(encoder: nn.Module, shape: Sequence[int], device: torch.devi
 
 
 def balancing_weights(labels: Tensor, ways: int) -> Tensor:
-    """A weight for each of (*, S) labels, so that every class counts the same. They average one.
+    """Return a weight for each of (*, S) labels, so that every class counts the same.
+
+    They average one.
 
     Soft labels, which are (*, S, ways) probabilities, all weigh one.
     """
@@ -78,7 +80,7 @@ def balancing_weights(labels: Tensor, ways: int) -> Tensor:
 
 
 def balanced_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Of (S, ways) logits. A class with many examples would otherwise starve the others."""
+    """Compute the loss of (S, ways) logits, in which every class weighs the same."""
     losses = F.cross_entropy(logits, labels, reduction="none")
     return (balancing_weights(labels, logits.shape[1]) * losses).mean()
 
@@ -133,7 +135,7 @@ class Learner(ABC):
         ways: int,
         mix: Tensor | None = None,
     ) -> Tensor:
-        """(B, Q, ways) logits for a batch of tasks, differentiable through the adaptation."""
+        """Compute (B, Q, ways) logits of tasks, differentiable through the adaptation."""
         raise NotImplementedError(f"the {self.name} learner cannot be meta-trained")
 
     def describe(self) -> dict[str, Any]:

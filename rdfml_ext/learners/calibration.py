@@ -21,7 +21,7 @@ _MEASURED_SPREAD, _DEFAULT_SPREAD = 0.25, 0.5
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """(*, S, ways) logits of support images and their (*, S) labels to a (*,) margin."""
+    """Measure the (*,) margin of the (*, S, ways) logits of support images."""
     ways = logits.shape[-1]
     right = logits.gather(-1, labels[..., None])[..., 0]
     found = (right - logits.mean(-1)).mean(-1) * ways / (ways - 1)
@@ -30,7 +30,7 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def best_length(logits: Tensor, labels: Tensor, centre: float, spread: float) -> float:
-    """The likeliest factor on (N, ways) logits of margin one, under a log-normal prior."""
+    """Return the likeliest factor on (N, ways) logits of margin one, under a log-normal prior."""
 
     def cost(offset: float) -> float:
         errors = F.cross_entropy(centre * math.exp(offset) * logits, labels, reduction="sum")
@@ -49,7 +49,7 @@ def measured_length(logits: Tensor, labels: Tensor) -> float:
 def fitted_length(
     measured: Sequence[tuple[int, float]], shots: float, held_out: Sequence[tuple[Tensor, Tensor]]
 ) -> float:
-    """From a run's (shots, length) pairs, and (logits of margin one, labels) of held-out images."""
+    """Fit the factor on the logits, to a run's calibration and to held-out images."""
     centre, spread = _DEFAULT_LENGTH, _DEFAULT_SPREAD
     if measured:
         counts, lengths = np.log(np.array(sorted(measured))).T

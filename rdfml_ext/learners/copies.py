@@ -16,7 +16,7 @@ def _classes(labels: Tensor) -> tuple[Tensor, ...]:
 
 
 def _radius(x: Tensor, labels: Tensor) -> float:
-    """The squared distance within which two embeddings are of one picture."""
+    """Return the squared distance within which two embeddings are of one picture."""
     exact = _IDENTICAL * float((x - x.mean(0)).square().sum(1).mean())
     pairs = torch.cat([torch.pdist(x[own[:_MOST_FOR_USUAL]]) for own in _classes(labels)]).square()
     pairs = pairs[pairs > exact]
@@ -35,7 +35,7 @@ def _first_copies(x: Tensor, radius: float) -> Tensor:
 
 
 def copy_groups(embeddings: Tensor, labels: Tensor, across_classes: bool = False) -> Tensor:
-    """For each example, on the CPU, the position of the first that shows the same picture."""
+    """Find for each example the position of the first that shows the same picture."""
     x, labels = embeddings.detach().cpu().float(), labels.cpu()
     radius = _radius(x, labels)
     groups = torch.arange(len(x))
@@ -46,7 +46,10 @@ def copy_groups(embeddings: Tensor, labels: Tensor, across_classes: bool = False
 
 
 def has_copy_among(embeddings: Tensor, others: Tensor, labelled: Tensor, labels: Tensor) -> Tensor:
-    """Mask the embeddings that have a copy in `others`. The `labelled` ones show how near that is."""
+    """Mask the embeddings that have a copy in `others`.
+
+    The `labelled` ones show how near that is.
+    """
     radius = _radius(labelled.detach().cpu().float(), labels)
     rows, others = embeddings.detach().cpu().double(), others.detach().cpu().double()
     nearest = [torch.cdist(part, others).amin(1) for part in rows.split(_ROWS_AT_ONCE)]

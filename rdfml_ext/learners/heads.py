@@ -63,7 +63,7 @@ class _Vote(nn.Module):
 
 
 def class_means(embeddings: Tensor, labels: Tensor, ways: int) -> Tensor:
-    """(*, S, D) embeddings and (*, S) labels to (*, ways, D)."""
+    """Average (*, S, D) embeddings by their (*, S) labels, into (*, ways, D)."""
     if embeddings.is_cpu and labels.numel() == labels.shape[-1] > _MOST_BY_PRODUCT:
         rows = embeddings.flatten(0, -2).to(torch.promote_types(embeddings.dtype, torch.float32))
         sums = rows.new_zeros(ways, rows.shape[1]).index_add(0, labels.flatten(), rows)

@@ -24,7 +24,7 @@ _HOPELESS, _ABLE = 0.2, 0.45
 
 
 def skill(gram: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> float:
-    """From 0 to 1, for the examples alone. With one of each class it is taken on trust."""
+    """Rate the examples alone, from 0 to 1. With one of each class they are taken on trust."""
     labels, chance = targets.argmax(1), 1 / targets.shape[1]
     testable = labels.bincount()[labels] > 1
     if not testable.any():
@@ -35,7 +35,7 @@ def skill(gram: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> flo
 
 
 def familiarity(gram: Tensor, examples: int) -> Tensor:
-    """For each unlabelled row, from 0 to 1: how densely the examples lie around it."""
+    """Rate from 0 to 1 how densely the examples lie around each unlabelled row."""
     is_example = (torch.arange(len(gram)) < examples).to(gram.dtype)[:, None]
     density = held_out_scores(gram, is_example, gram.new_ones(len(gram)), _DENSITY_PENALTY)[:, 0]
     of_examples, of_inbox = density[:examples], density[examples:]
@@ -48,7 +48,7 @@ def familiarity(gram: Tensor, examples: int) -> Tensor:
 def guess_labels(
     gram: Tensor, targets: Tensor, weights: Tensor, penalty: float, sharpness: float
 ) -> tuple[Tensor, Tensor]:
-    """The targets and the weights of all rows of `gram`, given those of its first rows.
+    """Return the targets and the weights of all rows of `gram`, given those of its first rows.
 
     Each image is judged by a fit that leaves its own guess out, so no guess confirms itself.
     """

@@ -24,7 +24,7 @@ for _kind in ProtoNet, LogisticRegression, Ridge, Auto, Anil, Maml, FineTune, En
 
 
 def describe_learner(learner: Learner) -> dict[str, Any]:
-    """Its name and settings as JSON. Its class gets registered, so that they make it again."""
+    """Describe a learner as JSON. Its class gets registered, so that it can be made again."""
     if learner.name not in LEARNERS or LEARNERS[learner.name] is not type(learner):
         LEARNERS.add(type(learner))
     return to_json(learner.describe())
@@ -40,7 +40,7 @@ def make_learner(spec: Learner | str | Mapping[str, Any]) -> Learner:
 
 
 def learner_for(encoder: nn.Module, head: Learner | str | None) -> Learner:
-    """Make `head` if given, or the learner that a run trained the encoder for, or the nearest mean."""
+    """Make `head`; or else the learner that the encoder was trained for, or the nearest mean."""
     encoder = unfused(encoder)
     if isinstance(encoder, Encoder) and head == encoder.learner.get("name") == Auto.name:
         head = None  # The encoder's own knows its layers.
@@ -62,5 +62,5 @@ def default_head(encoder: nn.Module) -> str | None:
     """
     if not isinstance(encoder, Encoder):
         return Auto.name
-    replaced = (kind.name for kind in (Auto, ProtoNet, Anil, Maml))
+    replaced = {kind.name for kind in (Auto, ProtoNet, Anil, Maml)}
     return Auto.name if encoder.learner.get("name") in replaced and not encoder.robust else None

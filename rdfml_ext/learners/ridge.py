@@ -16,7 +16,7 @@ def centred_targets(labels: Tensor, ways: int, like: Tensor) -> Tensor:
 
 
 def solve_ridge(x: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> Tensor:
-    """The (*, D, ways) map from (*, S, D) rows, by whichever of two systems is the smaller."""
+    """Solve for the (*, D, ways) map from (*, S, D) rows, by the smaller of two systems."""
     root = weights.sqrt()[..., None]
     x, targets = root * x, root * targets
     by_example = x.shape[-2] <= x.shape[-1]

@@ -27,7 +27,8 @@ class Defence:
 
     Attributes:
         pool: The models as they were given.
-        detail_limits: Those that guard the encoder against patch triggers, once it has been applied.
+        detail_limits: Those that guard the encoder against patch triggers, once it has been
+            applied.
     """
 
     def __init__(
@@ -139,7 +140,8 @@ def _account(verdicts: Sequence[Verdict], guard: bool) -> list[str]:
     if suspects := [verdict for verdict in verdicts if verdict.trusted and verdict.trigger]:
         action = "guarded" if guard else "suspects, but was told not to guard,"
         lines.append(
-            f"The audit {action} {named(suspects)}, which react to faint noise as a backdoored model does."
+            f"The audit {action} {named(suspects)}, which react to faint noise as a backdoored "
+            "model does."
         )
     return lines or [
         f"The audit set aside none of the {len(verdicts)} models, and suspects none of a backdoor."

@@ -82,12 +82,15 @@ class MemoryBank:
         return Replay(to_floats(torch.stack(images)).unflatten(0, drawn.shape), self._keys[classes])
 
     def _parts(self, size: int, per_class: int) -> list[tuple[int, int, int]]:
-        """The start and the length of each part of a recovery, and how many to draw from it."""
+        """Give the start and length of each part of a recovery, and how many to draw from it."""
         queries = self.support, size - self.support, per_class - self.support
         return [(0, self.support, self.support), queries] if self.support else [queries]
 
     def _shuffled_in_groups(self, count: int, together: int, rng: torch.Generator) -> Tensor:
-        """`count` orders of all classes. Each teacher's are cut into groups, which stay whole."""
+        """Draw `count` orders of all classes.
+
+        Each teacher's are cut into groups, which stay whole.
+        """
         teachers = self._keys[:, 0].contiguous()
         within, between = torch.rand(2, count, len(teachers), generator=rng, dtype=torch.float64)
         first, place = torch.searchsorted(teachers, teachers), torch.arange(len(teachers))
@@ -107,7 +110,7 @@ class MemoryBank:
         return Replay(to_floats(images), torch.tensor(keys))
 
     def images(self, count: int, rng: torch.Generator) -> Tensor:
-        """(count, 3, H, W), from random classes."""
+        """Draw (count, 3, H, W) images from random classes."""
         picks = torch.randint(2**31, (count, 3), generator=rng).tolist()
         size, images = len(self._classes[0][0]), []
         for label, batch, image in picks:

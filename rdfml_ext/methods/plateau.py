@@ -14,7 +14,7 @@ class Plateau:
         self.best = max(self.best, score)
 
     def reached(self, patience: int) -> bool:
-        """Whether `patience` scores in a row brought no gain. If so, counting starts again."""
+        """Say whether `patience` scores in a row brought no gain. If so, counting starts again."""
         if self.misses < patience:
             return False
         self.misses = 0

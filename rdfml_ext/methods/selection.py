@@ -64,7 +64,7 @@ class Selector(ABC):
         """Learn from the validation accuracy, in [0, 1], that followed training on `chosen`."""
 
     def rsr(self, benign: Iterable[int]) -> float:
-        """The robust sampling rate: the probability of picking one of the `benign` teachers."""
+        """Give the robust sampling rate, which is the chance of picking a `benign` teacher."""
         return float(self.probabilities[list(benign)].sum())
 
     def describe(self) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def shift_and_flip(images: Tensor, rng: torch.Generator, flip: bool = True) -> T
 
 
 def crop_and_flip(images: Tensor, rng: torch.Generator, flip: bool = True) -> Tensor:
-    """As `shift_and_flip`, but what a shift uncovers is black."""
+    """Do as `shift_and_flip`, but leave black what a shift uncovers."""
     size = images.shape[-1]
     reach = size // 8
     jitter = Jitter.draw(images.shape[:-3], size + 2 * reach, rng, reach=reach, flip=flip)
@@ -62,7 +62,7 @@ def crop_and_flip(images: Tensor, rng: torch.Generator, flip: bool = True) -> Te
 
 
 def zoom(images: Tensor, size: int, rng: torch.Generator) -> Tensor:
-    """From each of (N, C, H, H) images, a square of 60 to 100% of its side, at `size` pixels."""
+    """Crop each of (N, C, H, H) images to 60 to 100% of its side, at `size` pixels."""
     scale = 0.6 + 0.4 * torch.rand(len(images), 1, 1, generator=rng)
     shift = (1 - scale) * (2 * torch.rand(len(images), 2, 1, generator=rng) - 1)
     grid = F.affine_grid(torch.cat([scale * torch.eye(2), shift], 2), list(images.shape), False)

@@ -23,7 +23,7 @@ Distance = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def has_bn_stats(module: nn.Module) -> bool:
-    """Whether this is a BatchNorm layer with running statistics.
+    """Say whether this is a BatchNorm layer with running statistics.
 
     The frozen kinds of torchvision, timm and Hugging Face share no base class, only buffers.
     """
@@ -71,14 +71,14 @@ class _Moments:
 
 
 def _pooled(means: Tensor, variances: Tensor, counts: Tensor) -> Tensor:
-    """The (2, C) moments of a whole, from those of its parts along the first axis."""
+    """Return the (2, C) moments of a whole, from those of its parts along the first axis."""
     shares = counts / counts.sum(0)
     mean = (shares * means).sum(0)
     return torch.stack([mean, (shares * (variances + (means - mean).square())).sum(0)])
 
 
 def _of_all_ranks(own: list[_Moments], group: Any) -> list[Tensor]:
-    """The whole batch's (2, C) moments for each layer, from one message.
+    """Return the whole batch's (2, C) moments for each layer, from one message.
 
     Other ranks' parts are constants, so a rank's gradient is that of its own images.
     """
@@ -112,7 +112,8 @@ class BNStatLoss:
     is a call of the model. It may also be a call of a part, such as `forward_features`, provided
     that the loss is read, or `reset` is called, before the next. Leaving the block removes the
     hooks and drops the graph. Put the model in eval mode first: in train mode it overwrites the
-    statistics that are the target. On the CPU, the model's calls within the block run as under `fuse`.
+    statistics that are the target. On the CPU, the model's calls within the block run as under
+    `fuse`.
 
     Args:
         weights: A factor for each of some layers, by name. The others weigh one.
@@ -201,7 +202,10 @@ class BNStatLoss:
         self._complete = self._ambiguous = False
 
     def terms(self) -> dict[str, Tensor]:
-        """Give each layer's unweighted scalar, by name. A layer that ran twice has the sum of both."""
+        """Give each layer's unweighted scalar, by name.
+
+        A layer that ran twice has the sum of both.
+        """
         terms: dict[str, Tensor] = {}
         for name, term in self._named_terms():
             terms[name] = terms[name] + term if name in terms else term

@@ -165,7 +165,7 @@ def input_size(encoder: nn.Module) -> int | None:
 
 
 def first_head(encoder: nn.Module | None, ways: int) -> tuple[Tensor, Tensor] | None:
-    """The weight and bias that a task's head starts from. Further classes get zeros."""
+    """Return the weight and bias that a task's head starts from. Further classes get zeros."""
     if (
         not isinstance(unfused(encoder), Encoder)
         or (head := getattr(encoder, "task_head", None)) is None
@@ -176,7 +176,7 @@ def first_head(encoder: nn.Module | None, ways: int) -> tuple[Tensor, Tensor] | 
 
 
 def describe_encoder(encoder: Encoder) -> dict[str, Any]:
-    """All of an encoder but its weights, as JSON for a file."""
+    """Describe all of an encoder but its weights, as JSON for a file."""
     description = {
         "encoder": to_json(encoder.spec),
         "learner": encoder.learner,
@@ -197,7 +197,7 @@ def warn_if_unsafe_to_open(encoder: nn.Module) -> None:
 def rebuild_encoder(
     description: dict[str, Any], weights: Any, student: nn.Module | None, trusted: bool = False
 ) -> Encoder:
-    """The inverse of `describe_encoder`, on the CPU and in eval mode. Its input is untrusted."""
+    """Invert `describe_encoder`, on the CPU and in eval mode. Its input is untrusted."""
     check_finite(weights)
     try:
         spec = override(EncoderSpec(), description["encoder"])

@@ -61,7 +61,7 @@ class FrozenBackbone(nn.Module):
         return torch.cat([member(images) for member in self.members], 1)
 
     def layout(self) -> list[dict[str, Any]]:
-        """All but the weights, as JSON."""
+        """Describe all but the weights, as JSON."""
         return [
             {"network": member.network.layout, "size": member.size, "dim": len(member.centre)}
             for member in self.members

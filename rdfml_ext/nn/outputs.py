@@ -9,7 +9,7 @@ from rdfml_ext._support.errors import InputError
 
 
 def tensors_in(output: Any) -> dict[str | int, Tensor]:
-    """The tensors of a bare tensor, a tuple, a dict or an output object, by position or name."""
+    """Find the tensors in a tensor, a tuple, a dict or an output object, by position or name."""
     if isinstance(output, Tensor):
         return {0: output}
     if isinstance(getattr(output, "logits", None), Tensor):

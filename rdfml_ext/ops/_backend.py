@@ -28,7 +28,7 @@ def _library(module_file: str, device_type: str) -> Path:
 
 
 def _load() -> tuple[ModuleType | None, str | None]:
-    """The extension module, and why the CPU kernels are absent, or None."""
+    """Return the extension module, and why the CPU kernels are absent, or None."""
     spec = importlib.util.find_spec("rdfml_ext._C")
     if spec is None or spec.origin is None:
         return None, "installed without compiled kernels, which need GCC or Clang on Linux or macOS"
@@ -106,7 +106,7 @@ def _is_native(device: str) -> bool:
 
 
 def backend(device: str | torch.device = "cpu") -> Literal["native", "reference"]:
-    """Which implementation the ops use for tensors on `device`."""
+    """Return which implementation the ops use for tensors on `device`."""
     return "native" if _is_native(str(torch.device(device))) else "reference"
 
 
@@ -132,7 +132,7 @@ def use_backend(name: Literal["auto", "native", "reference"]) -> Iterator[None]:
 
 
 def _is_eager() -> bool:
-    """`torch.func` transforms and forward-mode AD go to the reference, which supports them all.
+    """Say whether a `torch.func` transform or forward-mode AD is on. Those go to the reference.
 
     So do exporters, whose files must run where this library is not installed.
     """
@@ -142,7 +142,7 @@ def _is_eager() -> bool:
 
 
 def kernels_are_usable() -> bool:
-    """Whether a tensor on some device could run natively just now."""
+    """Say whether a tensor on some device could run natively just now."""
     return _is_eager() and _is_native("cpu")
 
 
@@ -153,7 +153,7 @@ def runs_natively(tensor: Tensor) -> bool:
 
 
 def instruction_set() -> str:
-    """Which build of the CPU kernels runs."""
+    """Return which build of the CPU kernels runs."""
     return INSTRUCTION_SETS[0 if extension is None else extension.current_isa()]
 
 

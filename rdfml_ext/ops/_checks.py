@@ -108,7 +108,7 @@ def check_label_values(labels: Tensor, n_way: int, mask: Tensor | None) -> None:
 
 
 def are_numbers(settings: tuple[Setting, Setting, Setting, Setting]) -> bool:
-    """The usual case, told quickly: a small step takes only microseconds."""
+    """Recognise the common case quickly, since a small step takes only microseconds."""
     step_size, eps, low, high = settings
     return (  # Torch 2.11 cannot compile a comparison of sets.
         isinstance(step_size, _NUMBERS)

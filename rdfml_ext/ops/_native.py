@@ -30,7 +30,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 
 def needs_plain_backward(grad: Tensor) -> bool:
-    """Whether a backward pass is vectorised or watched, which only PyTorch's own ops allow."""
+    """Say whether a backward pass is vectorised or watched, which only PyTorch's own ops allow."""
     if torch.compiler.is_compiling() or torch_internals.is_on_custom_device(grad):
         return False
     return torch_internals.is_batched_gradient(grad) or torch_internals.modes_are_active()

@@ -20,8 +20,8 @@ def channel_moments(x: Tensor, *, per_sample: bool = False) -> tuple[Tensor, Ten
         per_sample: Take each image's own moments.
 
     Returns:
-        Two (C,) or (N, C) tensors: float64 for float64 input, and otherwise float32. A NaN makes both
-        moments of its channel NaN. An infinity makes the mean infinite and the variance NaN.
+        Two (C,) or (N, C) tensors: float64 for float64 input, and otherwise float32. A NaN makes
+        both moments of its channel NaN. An infinity makes the mean infinite and the variance NaN.
     """
     _checks.check_moments(x)
     if not runs_natively(x):

@@ -24,7 +24,7 @@ Arrange = Callable[[Tensor], Tensor]
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    """`F.conv2d` for (N, C, H, W) input, with autocast."""
+    """Compute `F.conv2d` for (N, C, H, W) input, with autocast."""
     kernel = choose_kernel(x, weight, bias, geometry)
     if kernel is None:
         return F.conv2d(x, weight, bias, *geometry)
@@ -42,7 +42,7 @@ def upsample_conv(x: Tensor, weight: Tensor) -> Tensor:
 def choose_kernel(
     x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
 ) -> Kernel | None:
-    """None leaves the call to `F.conv2d`. So do mistakes, which that names."""
+    """Choose a kernel. None leaves the call to `F.conv2d`, which also names mistakes."""
     if not (x.is_cpu and weight.is_cpu and runs_natively(x)) or len(x) == 0:
         return None
     if bias is not None and (bias.shape != weight.shape[:1] or bias.dtype != weight.dtype):
@@ -91,7 +91,7 @@ def _kernel_for(
 
 
 def _is_narrow(weight: torch.Size, most_channels: int) -> bool:
-    """Whether it suits the Winograd kernel that transforms all of its filters at once."""
+    """Say whether it suits the Winograd kernel that transforms all of its filters at once."""
     return all(channels % 32 == 0 and channels <= most_channels for channels in weight[:2])
 
 

@@ -24,13 +24,16 @@ class Geometry(NamedTuple):
     groups: int = 1
 
     def sides(self, image: Shape, weight: Shape) -> Pair:
-        """The result's height and width, from the input's and the weight's shapes. No dilation."""
+        """Return the result's height and width, from the input's and the weight's shapes.
+
+        No dilation.
+        """
         height = image[2] + 2 * self.padding[0] - weight[2]
         width = image[3] + 2 * self.padding[1] - weight[3]
         return height // self.stride[0] + 1, width // self.stride[1] + 1
 
     def skips_pixels(self, weight: Shape) -> bool:
-        """Whether it is a 1x1 convolution of only some of the pixels."""
+        """Say whether it is a 1x1 convolution of only some of the pixels."""
         return tuple(weight[2:]) == (1, 1) and self.padding == (0, 0) and max(self.stride) > 1
 
 
@@ -80,7 +83,7 @@ class Kernel:
         return image_type
 
     def in_plain_torch(self) -> "Kernel":
-        """The same function, in operators that PyTorch's own tools understand."""
+        """Compute the same function, in operators that PyTorch's own tools understand."""
         return TORCH
 
 

@@ -39,7 +39,7 @@ class PendingConv(NamedTuple):
 def conv_norm_act(
     conv: PendingConv, norm: BatchNorm, residual: Tensor | None, tail: Tail, reuse: bool = False
 ) -> Tensor:
-    """`norm` uses its running statistics. The result has no gradient.
+    """Run a convolution and `norm`, on its running statistics. The result has no gradient.
 
     With `reuse` it may be written over the residual, which must then share no memory with `conv.x`.
     That spares a large map the faults of new pages.

@@ -138,7 +138,7 @@ def _contents(norm: BatchNorm) -> list[bytes]:
     """Copy those tensors' bytes, where that waits for no device."""
     if torch.compiler.is_compiling():
         return []
-    tensors = (
+    tensors: tuple[Any, ...] = (
         (norm.weight,) if norm.training else (norm.weight, norm.running_mean, norm.running_var)
     )
     return [

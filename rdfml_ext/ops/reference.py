@@ -35,7 +35,7 @@ def _finite_or_zero(pivot: Tensor) -> Tensor:
 
 
 def _split_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean as a rough value plus a correction, and the variance."""
+    """Return the mean as a rough value plus a correction, and the variance."""
     x = x.to(acc_dtype(x))
     dims = [0, *range(2, x.dim())]
     rough = _finite_or_zero(x.mean(dims, keepdim=True))
@@ -74,7 +74,7 @@ def bn_stat_loss(
 def _prototypes(
     support: Tensor, labels: Tensor, n_way: int, mask: Tensor | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each class's (*, 1, D) prototype, and whether it is padding, as (*, 1, 1)."""
+    """Return each class's (*, 1, D) prototype, and whether it is padding, as (*, 1, 1)."""
     present = (
         torch.ones_like(support[..., :1], dtype=torch.bool) if mask is None else mask[..., None]
     )
@@ -125,7 +125,7 @@ def proto_logits(
 
 
 def _relative(setting: Setting, like: Tensor) -> tuple[Tensor, Setting]:
-    """Each sample's largest value as (N, 1), and the (N, size) ratios to that, or plain one."""
+    """Give each sample's largest value as (N, 1), and the (N, size) ratios to it, or one."""
     values = (setting if isinstance(setting, Tensor) else like.new_full((), setting)).clamp_max(
         1e30
     )
@@ -237,7 +237,7 @@ class Tail(NamedTuple):
         return self.smooth or self.average
 
     def shape(self, of: Sequence[int]) -> tuple[int, ...]:
-        """The result's, given the input's."""
+        """Return the result's size, given the input's."""
         if self.window == 1:
             return tuple(of)
         return *of[:2], *((side + 2 * self.padding - self.window) // 2 + 1 for side in of[2:])
@@ -267,7 +267,7 @@ def norm_act(
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = False) -> Tensor:
-    """A 3x3 convolution with padding 1, after nearest upsampling by two if `upsample`.
+    """Apply a 3x3 convolution with padding 1, after nearest upsampling by two if `upsample`.
 
     The pair equals a stride-2 transposed convolution with a 4x4 kernel, which takes 2.25 times
     fewer operations and never builds the upsampled tensor.

@@ -43,7 +43,7 @@ class AnswerLog:
 
     @contextmanager
     def kept_in(self, path: Path, replace: bool) -> Iterator[None]:
-        """Mirror the log in this file, after taking up what that holds unless told to `replace` it."""
+        """Mirror the log in this file, whose content is taken up unless it is replaced."""
         self._path, self._replaces = path, replace
         try:
             if self._rows or (path.exists() and not replace):
@@ -100,7 +100,8 @@ class AnswerLog:
                         )
                 except InputError as error:
                     raise InputError(
-                        f"teacher {index} of the pool, {teacher.name}, {error}. A run with a folder "
+                        f"teacher {index} of the pool, {teacher.name}, {error}. A run with a "
+                        "folder "
                         "keeps the answers so far, and can be resumed"
                     ) from error
                 self._write(key, len(part), safetensors.torch.save({"": answers.contiguous()}))

@@ -61,7 +61,7 @@ def _only_tensor(output: Any) -> Tensor:
 
 
 class BlackBox(nn.Module):
-    """Maps images in [0, 1] to a teacher's checked answers: (N, classes) scores, or (N,) classes."""
+    """Maps images in [0, 1] to a teacher's checked (N, classes) scores, or (N,) classes."""
 
     def __init__(self, predict: Predict, preprocess: Preprocess) -> None:
         super().__init__()

@@ -78,7 +78,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def looks_like_checkpoint(path: Path) -> bool:
-    """Whether it starts as `torch.save` or safetensors would write it, whatever its name."""
+    """Say whether it starts as `torch.save` or safetensors would write it, whatever its name."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -95,7 +95,7 @@ def check_not_a_pointer(path: Path) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Every tensor in a file's nested dictionaries, on the CPU and under a dotted key."""
+    """Return every tensor in a file's nested dictionaries, on the CPU and under a dotted key."""
     try:
         content = _read(path)
     except pickle.UnpicklingError as error:

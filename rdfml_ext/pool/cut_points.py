@@ -27,7 +27,7 @@ _SMALLEST_MAP = 4
 
 
 def patch_size(teacher: LoadedTeacher) -> int:
-    """The side of the patches that a transformer's first layer cuts; otherwise one."""
+    """Return the side of the patches that a transformer's first layer cuts; otherwise one."""
     stem = next((m for m in teacher.model.modules() if isinstance(m, nn.Conv2d)), None)
     return stem.stride[0] if stem is not None and stem.stride == stem.kernel_size else 1
 
@@ -66,7 +66,10 @@ def input_sizes(teacher: LoadedTeacher, margin: float = 1.15) -> list[int]:
 
 
 def possible_cuts(teacher: LoadedTeacher, size: int, max_macs: float = math.inf) -> list[Cut]:
-    """The deepest affordable cuts at one size, cheapest first. They end where a layer fails."""
+    """Return the deepest affordable cuts at one size, cheapest first.
+
+    They end where a layer fails.
+    """
     tap = teacher.feature_tap() if teacher.tap[0] is not None else None
     events = _trace(teacher, size, tap)
     features = next((event for event in events if (event.layer, event.side) == tap), None)
@@ -98,7 +101,7 @@ def possible_cuts(teacher: LoadedTeacher, size: int, max_macs: float = math.inf)
 
 
 def _boundaries(teacher: LoadedTeacher, events: list["_Event"]) -> list["_Event"]:
-    """The outputs of the network's main pieces: the children of it and of its large parts."""
+    """List the outputs of the network's main pieces: its children, and its large parts'."""
     total = max((event.macs for event in events), default=0)
     calls = Counter((event.layer, event.side) for event in events)
     large = {"", *(event.layer for event in events if event.own_macs > _LARGEST_PIECE * total)}

@@ -68,7 +68,7 @@ def resized(teacher: LoadedTeacher, size: int) -> LoadedTeacher:
 
 
 def refitted(teacher: LoadedTeacher, size: int) -> LoadedTeacher:
-    """`resized`, and with its guard, if it has one, fitted at that size."""
+    """Resize the teacher, and fit its guard, if it has one, at that size."""
     guard, teacher = teacher.guard, resized(teacher, size)
     if guard is not None and guard.size != size:
         teacher = copy_of(teacher)
@@ -77,7 +77,7 @@ def refitted(teacher: LoadedTeacher, size: int) -> LoadedTeacher:
 
 
 def resamples_positions(teacher: LoadedTeacher) -> bool:
-    """Whether its library has a way to fit it to another size. To run at one is not enough."""
+    """Say whether its library has a way to fit it to another size. To run at one is not enough."""
     timm = any(hasattr(layer, "set_input_size") for layer in teacher.model.modules())
     return timm or bool(teacher.resampling_options())
 

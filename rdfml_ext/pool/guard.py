@@ -61,7 +61,7 @@ class Guard(nn.Module):
         return filter_images(normalised, self.weight, self.bias)
 
     def limit(self, layer: str) -> Tensor:
-        """(C, 1, 1): the most that each channel of the layer's input may be."""
+        """Return the most that each channel of the layer's input may be, as (C, 1, 1)."""
         return self.get_buffer(f"limit{self.layers.index(layer)}")
 
     @contextmanager
@@ -82,7 +82,7 @@ def filter_images(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _wiener_filter(images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The 3x3 convolution that best restores such images under noise of the given deviation."""
+    """Fit the 3x3 convolution that best restores such images under noise of this deviation."""
     channels, stride = images.shape[1], max(1, images.shape[-1] // 32)
     patches = F.unfold(F.pad(images, [1] * 4, "replicate"), 3, stride=stride)
     patches = patches.transpose(0, 1).flatten(1).cpu().double()
@@ -95,7 +95,7 @@ def _wiener_filter(images: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _peaks(model: nn.Module, images: Tensor, run: Callable[[Tensor], object]) -> dict[str, Tensor]:
-    """Each image's (C, 1, 1) largest values, in the maps that each later convolution takes."""
+    """Find each image's (C, 1, 1) largest values, in the input of each later convolution."""
     peaks: dict[str, list[Tensor]] = {}
 
     def note(name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -39,7 +39,7 @@ class _Call(NamedTuple):
 
 
 def examine(model: nn.Module, run: Callable[[], Any], logits: bool | None) -> Anatomy:
-    """`run` calls the model once. `logits` says whether it has a head, if the user knows."""
+    """Find a model's head. `run` calls it once, and `logits` says whether it has one, if known."""
     calls: list[_Call] = []
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
@@ -131,7 +131,7 @@ def _is_removed_head(call: _Call) -> bool:
 
 
 def _joins_heads(calls: list[_Call]) -> bool:
-    """Whether the output is cut from the last linear layer's, or joined from several such."""
+    """Say whether the output is cut from the last linear layer's, or joined from several such."""
     weighted = [call for call in calls if _width(call.layer)]
     return (
         bool(weighted)

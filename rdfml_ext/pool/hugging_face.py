@@ -106,7 +106,7 @@ def _measured(processor: Any) -> dict[str, Any]:
     }
     for key, measured in found.items():
         plain = getattr(processor, "do_normalize", True)
-        stated = getattr(processor, f"image_{key}", None) if plain else float(key == "std")
+        stated: Any = getattr(processor, f"image_{key}", None) if plain else float(key == "std")
         exact = stated is not None and torch.allclose(
             measured, torch.tensor(stated).double(), atol=1e-5
         )
@@ -115,7 +115,10 @@ def _measured(processor: Any) -> dict[str, Any]:
 
 
 def _load(name: str, head_follows: bool = False) -> nn.Module:
-    """Load it with its classifier if the files hold one. The library would fill in any missing layer."""
+    """Load it with its classifier if the files hold one.
+
+    The library would fill in any missing layer.
+    """
     with _transformers() as transformers:
         options = {"trust_remote_code": False, "output_loading_info": True}
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -138,7 +141,7 @@ def _load(name: str, head_follows: bool = False) -> nn.Module:
 
 
 def _without_masking(patches: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """A masked autoencoder drops and shuffles patches even in eval mode. This keeps them all."""
+    """Keep all patches, which a masked autoencoder drops and shuffles even in eval mode."""
     order = torch.arange(patches.shape[1], device=patches.device).expand(patches.shape[0], -1)
     return patches, patches.new_zeros(order.shape), order
 

@@ -97,7 +97,7 @@ class LoadedTeacher(nn.Module):
         return self._output(images).flatten(1)
 
     def features(self, images: Tensor) -> Tensor:
-        """Give (N, D) features: the input of the classifying layer, or the output of the layer named instead."""
+        """Give (N, D) features: the head's input, or the output of the layer that was named."""
         return self.features_and_logits(images)[0]
 
     def features_and_logits(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,7 +145,7 @@ class LoadedTeacher(nn.Module):
         return dict.fromkeys({"interpolate_pos_encoding"} & known.keys(), True)
 
     def logits_at(self, images: Tensor, size: int) -> Tensor:
-        """As `forward`, with the images resized to this side in place of its own."""
+        """Do as `forward`, with the images resized to this side in place of its own."""
         normalised = self.preprocess.normalise(resize(images, size))
         return self._get_logits(functools.partial(self._raw_output, normalised)).flatten(1)
 

@@ -56,7 +56,8 @@ def _check_contents(model: Any, folder: Path) -> None:
                     raise InputError(f"keeps its weights in {name!r}, which is missing")
     if nodes > MAX_NODES or size > MAX_CHECKPOINT_BYTES:
         raise InputError(
-            f"is over the limit of {MAX_NODES:,} operators or {MAX_CHECKPOINT_BYTES >> 30} GB of weights"
+            f"is over the limit of {MAX_NODES:,} operators or {MAX_CHECKPOINT_BYTES >> 30} GB "
+            "of weights"
         )
 
 
@@ -97,7 +98,8 @@ class OnnxFile:
             raise InputError(f"takes {shape}, and not a batch of images of one or three channels")
         self._dtype, self._channels_last = _DTYPES[given.elem_type], shape[1] not in (1, 3)
         self._batch = shape[0]
-        *sides, self.channels = shape[1:] if self._channels_last else [*shape[2:], shape[1]]
+        axes: list[Any] = shape[1:] if self._channels_last else [*shape[2:], shape[1]]
+        *sides, self.channels = axes
         self.side = square_side(*sides) if all(sides) else next(filter(None, sides), None)
         if (self._batch or 1) > MAX_BATCH:
             raise InputError(f"takes {self._batch} images at once, over the limit of {MAX_BATCH}")

@@ -120,7 +120,7 @@ class ModelPool:
         return model
 
     def describe(self) -> dict[str, int]:
-        """Give enough to tell whether a resumed run was given the same models, wherever they now lie."""
+        """Give enough to tell whether a resumed run has the same models, wherever they lie."""
         checksums = " ".join(str(teacher.facts.checksum) for teacher in self)
         return {"models": len(self), "checksum": zlib.crc32(checksums.encode())}
 

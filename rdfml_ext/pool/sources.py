@@ -40,14 +40,14 @@ class TeacherSource:
     arguments: ClassVar[Collection[str]] = ("num_classes",)
 
     def published(self, model: str) -> tuple[Builder, Mapping[str, Any]]:
-        """For `Teacher.from_name`: a loader of the trained model, and how to feed it.
+        """Give `Teacher.from_name` a loader of the trained model, and how to feed it.
 
         The second holds keyword arguments of `Teacher`, with `input_size` among them.
         """
         raise InputError(f"{self.name} has no published models")
 
     def architecture(self, model: str, input_size: int, **arguments: Any) -> nn.Module:
-        """For `Teacher.from_file`: the untrained model."""
+        """Give `Teacher.from_file` the untrained model."""
         raise InputError(f"{self.name} models load by name or from a folder, not from one file")
 
     def infer_arguments(
@@ -61,7 +61,10 @@ TEACHER_SOURCES: Registry[TeacherSource] = Registry("teacher source", TeacherSou
 
 
 def source_of(name: str) -> tuple[TeacherSource, str]:
-    """Give the source and the model's own name. A name without a colon is a registered backbone's."""
+    """Give the source and the model's own name.
+
+    A name without a colon is a registered backbone's.
+    """
     if ":" not in name:
         return _Backbones(), name
     source, _, model = name.partition(":")

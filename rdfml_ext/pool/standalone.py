@@ -27,9 +27,13 @@ class _Joined(CutTeacher):
 
 
 def traced_member(teacher: LoadedTeacher, cuts: Sequence[Cut]) -> Member:
-    """The teacher as far as its cuts, traced, and checked against it at another batch size."""
-    side = cuts[0].size
-    network = (CutTeacher if len(cuts) == 1 else _Joined)(teacher, cuts)
+    """Trace the teacher as far as its cuts."""
+    return member_of((CutTeacher if len(cuts) == 1 else _Joined)(teacher, cuts))
+
+
+def member_of(network: CutTeacher) -> Member:
+    """Trace a network that gives one tensor, and check the trace at another batch size."""
+    side = network.size
     example = torch.rand(3, 3, side, side, generator=generator("trace"))
     try:
         program = trace_program(network, example[:2])
@@ -38,7 +42,7 @@ def traced_member(teacher: LoadedTeacher, cuts: Sequence[Cut]) -> Member:
         if not (found - expected).norm() <= 1e-3 * expected.norm():
             raise InputError("its trace gives other features than it does")
     except (InputError, RuntimeError) as error:
-        raise InputError(f"{teacher.name} cannot be stored: {error}") from error
+        raise InputError(f"{network.teacher.name} cannot be stored: {error}") from error
     return Member(program, side, found.shape[1])
 
 

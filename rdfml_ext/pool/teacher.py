@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -78,10 +78,10 @@ class Teacher:
             raise InputError(f"a teacher must be an nn.Module, not {type(model).__name__}")
         check_count("max_queries", max_queries)
         self._build: Callable[[], Any] = model
-        if self.answers_only or isinstance(model, nn.Module):
-            self._build = functools.partial(
-                opaque_function if self.answers_only else copy_of, model
-            )
+        if self.answers_only:
+            self._build = functools.partial(opaque_function, model)
+        elif isinstance(model, nn.Module):
+            self._build = functools.partial(copy_of, model)
         self.max_queries, self.seen = max_queries, frozenset[str]()
         self._preprocess = Preprocess(input_size, mean, std, bgr=bgr)
         self._features, self._logits, self.input_size = features, logits, input_size
@@ -101,8 +101,8 @@ class Teacher:
         """Make a teacher of anything that classifies images. Distillation can learn from it.
 
         Args:
-            predict: Takes (N, 3, S, S) floats in [0, 1] on the CPU. It returns probabilities, logits
-                or class indices, as a tensor or an array.
+            predict: Takes (N, 3, S, S) floats in [0, 1] on the CPU. It returns probabilities,
+                logits or class indices, as a tensor or an array.
             max_queries: It is never given more images than this in one run, resuming included.
 
         Example:
@@ -113,13 +113,13 @@ class Teacher:
         if not callable(predict):
             raise InputError(f"predict must be a function, not {type(predict).__name__}")
         name = name or getattr(predict, "__name__", type(predict).__name__)
+        settings: dict[str, Any] = {"input_size": input_size, "max_queries": max_queries}
         if is_opaque(predict):
-            return cls(predict, input_size=input_size, max_queries=max_queries, name=name)
+            return cls(cast(nn.Module, predict), name=name, **settings)
         if isinstance(predict, nn.Module):
             predict = functools.partial(_call_in_eval_mode, predict)
-        teacher = cls(
-            lambda: (predict, []), input_size=input_size, max_queries=max_queries, name=name
-        )  # type: ignore[arg-type,return-value]
+        build: Any = lambda: (predict, [])  # noqa: E731  # It has no weights to identify it by.
+        teacher = cls(build, name=name, **settings)
         teacher.answers_only, teacher._facts = True, TeacherFacts(0, 0, input_size)  # with no query
         return teacher
 
@@ -218,7 +218,10 @@ class Teacher:
         return twin
 
     def load(self) -> LoadedTeacher:
-        """Make a fresh frozen copy on the CPU. One that only answers can do no more than be called."""
+        """Make a fresh frozen copy on the CPU.
+
+        One that only answers can do no more than be called.
+        """
         try:
             with seeded("teacher"), torch.inference_mode(False), warnings.catch_warnings():
                 if self._facts is not None:  # The first load has said all that there is to say.
@@ -282,7 +285,8 @@ class Teacher:
 def _unknown(**settings: Any) -> InputError:
     missing = [key for key, value in settings.items() if value is None]
     return InputError(
-        f"its {', '.join(missing)} cannot be guessed; pass {', '.join(f'{key}=' for key in missing)} "
+        f"its {', '.join(missing)} cannot be guessed; pass "
+        f"{', '.join(f'{key}=' for key in missing)} "
         "or write a pool.json"
         + (". For images in [0, 1], they are 0 and 1" if missing == ["mean", "std"] else "")
     )

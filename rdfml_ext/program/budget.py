@@ -50,7 +50,7 @@ def _named(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[s
 
 
 def _cost(name: str, given: dict[str, Any], inputs: list[Tensor], out: Tensor) -> tuple[int, int]:
-    """The work and the scratch bytes of an operator that does more than pass over its tensors."""
+    """Count the work and scratch bytes of an operator that does more than one pass."""
     if name in _PRODUCTS:
         return _elements(out) * inputs[_PRODUCTS[name]].shape[-1], 0
     if name == "_trilinear":
@@ -179,7 +179,7 @@ def _without_storage(tensor: Tensor) -> Tensor:
 
 
 def rehearse(listing: Listing, shape: Sequence[int], weights: Sequence[Tensor]) -> torch.Size:
-    """The shape of the output for (N, C, H, W) images, unless the program is not safe to run."""
+    """Find the output's shape for (N, C, H, W) images, unless the program is unsafe to run."""
     for instruction in listing.instructions:
         operators.check_safe(instruction.name)
     floats = next((w.dtype for w in weights if w.is_floating_point()), torch.float32)

@@ -53,7 +53,7 @@ def constant(name: Any) -> Any:
 
 
 def _decode(item: Any, known: int, depth: int = 0) -> Any:
-    """`known` counts the values that exist by now."""
+    """Check one call. `known` counts the values that exist by now."""
     if isinstance(item, list):
         if len(item) > _MOST_ITEMS or depth > 3:
             raise InputError("a call's arguments are too long or too deep")

@@ -60,7 +60,7 @@ class Program(nn.Module):
         return self._listing
 
     def output_shape(self, *shape: int) -> torch.Size:
-        """For input of this shape. It raises unless the program is safe to run on that."""
+        """Return the output's shape for this input's, and raise unless that is safe to run."""
         if shape not in self._rehearsed:
             self._rehearsed[shape] = rehearse(
                 self._listing, shape, [w.detach() for w in self.weights()]

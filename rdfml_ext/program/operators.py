@@ -78,7 +78,7 @@ DTYPES = {
 
 
 def find(name: str) -> Any:
-    """The function of a name such as "conv2d.default", if any stored network may call it."""
+    """Return the function of a name such as "conv2d.default", if any stored network may call it."""
     if name in ARITHMETIC:
         return getattr(operator, name)
     packet, _, overload = name.partition(".")
@@ -126,7 +126,7 @@ def _weight_norm(given: dict[str, Any]) -> None:
 
 
 def _division(given: dict[str, Any]) -> None:
-    """The least integer over minus one traps the processor."""
+    """Divide safely: the least integer over minus one traps the processor."""
     tensors = [given["self"], given["other"]]
     floats = any(isinstance(t, Tensor) and t.is_floating_point() for t in tensors)
     harmless = not isinstance(given["other"], Tensor) and given["other"] != -1

@@ -26,7 +26,7 @@ class _Opaque(nn.Module):
 
 
 def trace_program(module: nn.Module, example: Tensor) -> Program:
-    """What `module` computes, with only the weights that it uses. `example` has two rows."""
+    """Trace what `module` computes, with only the weights that it uses. `example` has two rows."""
     try:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             exported = torch.export.export(

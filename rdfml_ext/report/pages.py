@@ -83,7 +83,7 @@ def run_page(
     device: Device | None = None,
     trusted: bool = False,
 ) -> str:
-    """A run's settings, curves and images; with `test` images, also its accuracy under attack."""
+    """Render a run's settings, curves and images, and its scores on any `test` images."""
     stored = Run.opened(run)
     description, records = stored.description(), stored.records()
     validated = [record for record in records if "val_accuracy" in record]
@@ -118,7 +118,7 @@ def run_page(
 def audit_page(
     pool: ModelPool, verdicts: Sequence[Verdict], *, seed: int = 0, device: Device | None = None
 ) -> str:
-    """The verdicts, each beside a few images recovered from its model."""
+    """Render the verdicts, each beside a few images recovered from its model."""
     recovery, target = Recovery(per_class=3), resolve_device(device)
     rows = []
     for verdict in progress_bar(verdicts, "recovering"):

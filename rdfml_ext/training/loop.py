@@ -4,7 +4,7 @@ import copy
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Protocol
 
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from rdfml_ext._support import ranks
 from rdfml_ext._support.errors import DivergenceError
-from rdfml_ext._support.progress import progress_bar
+from rdfml_ext._support.progress import notice, progress_bar
 from rdfml_ext.nn.encoder import Encoder, describe_encoder
 from rdfml_ext.training.session import Session
 
 # How long a request to stop waits for the end of a step, where the run can be saved.
 GRACE_SECONDS = 5.0
+_WORTH_ANNOUNCING = 45.0  # seconds
 
 
 class Trainable(Protocol):
@@ -32,6 +33,7 @@ class Trainable(Protocol):
     @property
     def total_steps(self) -> int: ...
     def step(self) -> dict[str, float]: ...
+    def expected_seconds(self, timed: Sequence[float]) -> float | None: ...
     def validate(self) -> dict[str, float]: ...
     def calibrate(self) -> list[tuple[int, float]]: ...
     def summary(self) -> dict[str, Any]: ...
@@ -79,6 +81,7 @@ class Loop:
         self.method = method
         self.session = session
         self.best: dict[str, Any] | None = None
+        self._timed: list[float] | None = None  # Steps' seconds, until the run's are announced.
 
     def __call__(self, save_every: float, progress: bool) -> None:
         method = self.method
@@ -86,10 +89,14 @@ class Loop:
         self.session.begin(method.describe())
         steps = range(method.steps_done, method.total_steps)
         bar = progress_bar(steps, method.name, shown=progress, done=steps.start, total=steps.stop)
+        self._timed = [] if progress and steps else None
+        self._announce()
         with _stop_requests() as should_stop, bar:
             saved_at = time.monotonic()
             for _ in bar:
+                began = time.monotonic()
                 metrics = method.step()
+                self._announce(time.monotonic() - began)
                 finished = method.steps_done >= steps.stop
                 if finished or method.steps_done % method.config.validate_every == 0:
                     bar.set_postfix(self._validate(metrics), refresh=False)
@@ -100,6 +107,19 @@ class Loop:
                     self._save()
                     saved_at = time.monotonic()
             self._save()
+
+    def _announce(self, *step_seconds: float) -> None:
+        """Say how long the run will take, as soon as the method can tell."""
+        if self._timed is None:
+            return
+        self._timed += step_seconds
+        if (seconds := self.method.expected_seconds(self._timed)) is not None:
+            self._timed = None
+            if seconds >= _WORTH_ANNOUNCING:
+                span = (
+                    f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{seconds / 60:.0f} min"
+                )
+                notice(f"This run will take about {span}.")
 
     def _load(self, checkpoint: Mapping[str, Any]) -> None:
         self.method.load_state_dict(checkpoint["method"])

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import statistics
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 import torch
@@ -28,6 +29,7 @@ from rdfml_ext.training.recipe import Recipe
 from rdfml_ext.training.session import Session
 
 _VAL_EPISODES, _VAL_EPISODES_IF_TUNED = 200, 20  # They are the same ones each time.
+_WARM_UP_STEPS, _TIMED_SECONDS = 3, 2.0
 
 
 @runtime_checkable
@@ -95,6 +97,12 @@ class Method(Recipe[C]):
     @property
     def total_steps(self) -> int:
         return self.config.steps
+
+    def expected_seconds(self, timed: Sequence[float]) -> float | None:
+        """Estimate the rest of the run from the seconds that its steps took, if they suffice."""
+        if sum(steady := timed[_WARM_UP_STEPS:]) < _TIMED_SECONDS:
+            return None
+        return statistics.median(steady) * (self.total_steps - self.steps_done)
 
     def validate(self) -> dict[str, float]:
         return {} if self.val is None else {"val_accuracy": self.val_accuracy()}

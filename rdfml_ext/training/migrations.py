@@ -111,7 +111,7 @@ def comparable_pretraining(stored: dict[str, Any], given: dict[str, Any]) -> dic
 def migrate_pretraining(
     stored: Any, given: dict[str, Any], paper: dict[str, Any]
 ) -> dict[str, Any]:
-    """The changes to `given` that let a pool go on as the earlier `paper` preset began it."""
+    """Give the changes that let a pool go on as the earlier `paper` preset began it."""
     if not isinstance(stored, dict) or stored.get("schedule") != paper["schedule"]:
         return {}
     return {
@@ -220,14 +220,19 @@ images.COLOURS[_FORMAT_3_COLOURS] = _colours_of_format_3
 
 def _from_format_3(description: dict[str, Any]) -> dict[str, Any]:
     config = {_RENAMED_IN_4.get(key, key): value for key, value in description["config"].items()}
-    if description["method"] == "distill" and not config.pop("choose", True):
-        config["large_macs"] = _NOTHING_IS_LARGE
+    if description["method"] == "distill":
+        config["training_macs"] = None
+        if not config.pop("choose", True):
+            config["large_macs"] = _NOTHING_IS_LARGE
     classes = (
         (description.get(part) or {}).get("classes") or []
         for part in ("train", "val")
         if part == "val" or "pool" not in description  # Recovered classes have no real names.
     )
-    added = {"config": config, "seen": sorted(frozenset().union(*map(marks_of_names, classes)))}
+    added: dict[str, Any] = {
+        "config": config,
+        "seen": sorted(frozenset().union(*map(marks_of_names, classes))),
+    }
     attacked = config.get("attack") != "none" and config.get("robust_weight", 0) > 0
     added["robust"] = attacked and description["method"] in ("distill", "resistance")
     selector = description.get("selector")

@@ -14,7 +14,7 @@ _SMALL = 1 << 18
 
 
 def orthogonalise(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """All at once. Padding with zeros changes no singular vector."""
+    """Orthogonalise the matrices in one batch. Padding with zeros changes no singular vector."""
     wide = [m.T if m.shape[0] > m.shape[1] else m for m in matrices]
     x = wide[0][None]
     if len(wide) > 1:

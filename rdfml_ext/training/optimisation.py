@@ -42,7 +42,7 @@ class Optimisation(Settings):
 
 
 def mean_values(*scalars: Tensor) -> list[float]:
-    """Each one's mean over the ranks, for one message and one wait for the device."""
+    """Return each one's mean over the ranks, for one message and one wait for the device."""
     values = torch.stack([scalar.detach().float() for scalar in scalars])
     ranks.average([values])
     return values.tolist()

@@ -93,7 +93,7 @@ class PretrainConfig(Settings):
 
     @classmethod
     def preset(cls, name: str = "fast") -> "PretrainConfig":
-        """The defaults, "fast"; or "paper": 60 epochs, as the TEAPOT authors' code has them."""
+        """Give "fast", the defaults; or "paper", the 60 epochs of the TEAPOT authors' code."""
         check_choice("pretrain preset", name, ("fast", "paper"))
         if name == "fast":
             return cls()
@@ -108,7 +108,7 @@ class PretrainConfig(Settings):
             check_count("patch_side", self.patch_side, 1, self.input_size)
 
     def build_trigger(self) -> Trigger | None:
-        """What stamps the trigger on images of `input_size`, if there is one."""
+        """Return what stamps the trigger on images of `input_size`, if there is one."""
         if self.trigger == "patch":
             return Trigger.patch(self.input_size, self.patch_side, self.trigger_seed)
         if self.trigger == "blended":
@@ -116,7 +116,7 @@ class PretrainConfig(Settings):
         return None
 
     def build(self) -> torch.nn.Module:
-        """One untrained classifier."""
+        """Return one untrained classifier."""
         return BACKBONES[self.arch](self.width, num_classes=self.ways, input_size=self.input_size)
 
 

@@ -13,7 +13,7 @@ def _change(key: str, stored: Any, given: Any) -> str:
 
 
 def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
-    """Where two descriptions differ.
+    """List where two descriptions differ.
 
     A key that only `given` has is newer than the run. A checksum counts if both have it.
     """
@@ -32,7 +32,7 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
 
 
 def conflicts(stored: Mapping[str, Any], chosen: Mapping[str, Any], path: str) -> Iterator[str]:
-    """Which of the values that a caller chose, by dotted keys, are stored differently."""
+    """List the values that a caller chose, by dotted keys, and that are stored differently."""
     values = dict(flatten(stored))
     for key, value in chosen.items():
         if values.get(key, value) != value:

@@ -49,7 +49,7 @@ class Run:
 
     @classmethod
     def opened(cls, folder: PathLike) -> "Run":
-        """The run to read. That is a whole successor, if a kill kept it from its place."""
+        """Return the run to read. That is a whole successor, if a kill kept it from its place."""
         successor = (run := cls(folder)).successor()
         return successor if successor.manifest.exists() and successor.checkpoint.exists() else run
 
@@ -57,7 +57,7 @@ class Run:
         return self.folder / f"{which}.safetensors"
 
     def description(self) -> dict[str, Any]:
-        """`run.json`, in the current format's terms. Its "format" stays the file's own."""
+        """Return `run.json`, in the current format's terms. Its "format" stays the file's own."""
         if not self.manifest.is_file():
             raise InputError(f"{self.folder} is not a run: it has no {self.manifest.name}")
         description = read_json_object(self.manifest)
@@ -96,7 +96,7 @@ class Run:
         write_json(self.manifest, {"format": FORMAT, **description})
 
     def files(self) -> list[Path]:
-        """Those of a run's files that exist, with the manifest last."""
+        """Return those of a run's files that exist, with the manifest last."""
         results = self.weights("last"), self.weights("best"), self.metrics, self.recovered
         paths = self.checkpoint, *results, self.manifest
         return [path for path in paths if path.exists() or path.is_symlink()]
@@ -126,13 +126,14 @@ class Run:
             raise InputError(f"{self.folder} is not empty; use overwrite, or another folder")
 
     def successor(self) -> "Run":
-        """Where a run that overwrites this one is written, until it has weights to show."""
+        """Return where a run that overwrites this one is written, until it has weights to show."""
         return Run(self.folder / ".successor")
 
     def promote_successor(self) -> None:
         """Put a successor that has its manifest in this run's place, and drop one that has not.
 
-        It stays whole until its copy is, so if this is cut short, calling it again finishes the work.
+        It stays whole until its copy is, so if this is cut short, calling it again finishes the
+        work.
         """
         successor = self.successor()
         if successor.manifest.exists():

@@ -1,4 +1,4 @@
-"""The audit: telling useful models from useless ones, and finding those that may have a backdoor."""
+"""The audit, which tells useful models from useless ones and looks for backdoors."""
 
 from rdfml_ext.evaluation.screening.procedure import audit, guarded_pool
 from rdfml_ext.evaluation.screening.verdicts import Audit, Verdict

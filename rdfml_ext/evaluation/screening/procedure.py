@@ -51,7 +51,8 @@ _ENOUGH_IMAGES, _NOISE_IN_POINTS = (
 )  # With N images, fewer than that, gains are off by about this over root N.
 _LEANING = 0.25  # How much further than the usual model one must lean towards an untrained network.
 _FEWEST_OTHERS = 3
-# For small and large models: the images of a probe, and the shift above which a trigger is suspected.
+# For small and large models: the images of a probe, and the shift above which a trigger is
+# suspected.
 _PROBES = {True: (32, 0.62), False: (12, 2.0)}
 
 
@@ -93,7 +94,9 @@ def audit(
     device: Device | None = None,
     answers: AnswerLog | None = None,
 ) -> Audit:
-    """Say of every model whether to trust it, and whether to guard it. Only weights and images are read.
+    """Say of every model whether to trust it, and whether to guard it.
+
+    Only weights and images are read.
 
     Args:
         val: Labelled images of the wanted domain. Without any, a model is set aside only if it is
@@ -222,7 +225,7 @@ class _Auditor:
     # Judging them
 
     def _judge_by_agreement(self) -> None:
-        """Set aside small models that see images as an untrained network does, unlike the others."""
+        """Set aside small models that, unlike the rest, see as an untrained network does."""
         opened = [index for index, teacher in enumerate(self.pool) if not teacher.answers_only]
         trained = [index for index in opened if index not in self.faults]
         total = functools.reduce(

@@ -1,7 +1,7 @@
 """From the models' gains on the validation images to those that are trusted.
 
-A model's *gain* is the accuracy that its features add to an untrained network's. Unlike its accuracy
-alone, that gives no credit for colour and outline, which any network passes on.
+A model's *gain* is the accuracy that its features add to an untrained network's. Unlike its
+accuracy alone, that gives no credit for colour and outline, which any network passes on.
 """
 
 import statistics

@@ -28,7 +28,10 @@ _MOST_UNLABELLED = 1200
 
 
 def unlabelled_rows(count: int) -> Tensor:
-    """Pick the images of an inbox to learn from. A large one is thinned, since that takes cubic time."""
+    """Pick the images of an inbox to learn from.
+
+    A large one is thinned, since that takes cubic time.
+    """
     return torch.randperm(count, generator=generator("inbox"))[:_MOST_UNLABELLED]
 
 
@@ -53,8 +56,10 @@ class Fit(nn.Module):
             classifier leaves them out.
         groups: For each example, the position of the first of its copies.
         unlabelled: The embeddings of further images, if it has learned from any.
-        origins: The names and hashes of the examples' files, where they had any, as the bytes of JSON.
-        facts: `classes`, the `shape` of an example, and the `reading` of photos, as the bytes of JSON.
+        origins: The names and hashes of the examples' files, where they had any, as the bytes of
+            JSON.
+        facts: `classes`, the `shape` of an example, and the `reading` of photos, as the bytes of
+            JSON.
         sharpness: The factor that turns logits into calibrated ones.
     """
 
@@ -202,7 +207,7 @@ class Fit(nn.Module):
         return self._derived["scorer"] if self.scorer is None else self.scorer
 
     def has_repeats(self) -> bool:
-        """Whether some class has two examples that are not copies."""
+        """Say whether some class has two examples that are not copies."""
         return len(self.groups.unique()) > len(self.classes)
 
     def novelty(self) -> NoveltyDetector:

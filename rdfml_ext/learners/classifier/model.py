@@ -321,7 +321,8 @@ class FewShotClassifier(nn.Module):
             if len(files) < len(fit.targets):
                 raise InputError(
                     f"the learner {self.learner.name} needs the examples' photos for this, and "
-                    "the saved classifier has none; name their folder with examples=, or fit it again"
+                    "the saved classifier has none; name their folder with examples=, or fit it "
+                    "again"
                 )
             with self._embedding():
                 fit.images = torch.cat([batch.inputs for batch in self._intake()(files)])

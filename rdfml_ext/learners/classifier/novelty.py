@@ -69,7 +69,7 @@ class NoveltyDetector:
         return share * (len(self.known) + 1) >= 1
 
     def threshold(self, share: float) -> float:
-        """The familiarity that about `share` of the images of known classes fall below."""
+        """Return the familiarity that about `share` of the images of known classes fall below."""
         count = len(self.known)
         if not self.can_reject(share):
             warnings.warn(
@@ -80,7 +80,7 @@ class NoveltyDetector:
         return float(self.known[max(math.floor(share * (count + 1)), 1) - 1])
 
     def of_unseen_classes(self) -> Tensor | None:
-        """The familiarities that a class's examples would have, were it not one of the classes."""
+        """Measure how familiar a class's examples would be, were it not one of the classes."""
         classes = self._targets.unique()
         if len(classes) < 3:
             return None

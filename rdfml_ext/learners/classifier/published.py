@@ -24,7 +24,7 @@ _LARGER_SIZES = 288, 256
 
 
 def published_encoder(name: str) -> Encoder:
-    """A published model's own features, at its own input size or at 224 pixels if that is less."""
+    """Make an encoder of a published model's features, at no more than 224 pixels."""
     teacher = Teacher.from_name(name).load()
     cut = standard_cut(teacher)
     return frozen_encoder([traced_member(teacher, [cut])], cut.size)

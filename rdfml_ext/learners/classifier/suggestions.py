@@ -14,7 +14,7 @@ _MOST_EXAMPLES = 2000
 def most_informative(
     examples: Tensor, inbox: Tensor, probabilities: Tensor, count: int
 ) -> list[int]:
-    """Positions in `inbox`, the most useful first.
+    """Return positions in `inbox`, the most useful first.
 
     A label is useful if it settles the doubt about many images. Each pick is the one that most
     lowers a linear model's variance on the inbox, weighted by how torn the classifier is about each

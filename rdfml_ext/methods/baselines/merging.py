@@ -67,7 +67,8 @@ class WeightMerging(PoolMethod[C]):
         first = self.pool.load(self._first, self.device)
         if not isinstance(first.model, Conv4 | ResNet12) or self.student is not None:
             raise InputError(
-                f"{self.name} needs conv4 or resnet12 models, unlike {self.pool[self._first].name}, "
+                f"{self.name} needs conv4 or resnet12 models, unlike "
+                f"{self.pool[self._first].name}, "
                 "and takes no student"
             )
         self._preprocess = preprocess = first.preprocess
@@ -83,7 +84,7 @@ class WeightMerging(PoolMethod[C]):
         self._targets = {key: tensor for key, tensor in state.items() if tensor.is_floating_point()}
 
     def _weights_of(self, teacher: int) -> Tensor:
-        """A teacher's weights as one vector, as they would be under the encoder's normalisation."""
+        """Flatten a teacher's weights, as they would be under the encoder's normalisation."""
         model = self.pool.load(teacher, self.device)
         state = model.model.state_dict()
         for key, own in self._targets.items():

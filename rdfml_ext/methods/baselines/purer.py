@@ -30,7 +30,9 @@ _START_NOISE = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class PurerConfig(Config):
-    """PURER's settings. The defaults are the `fast` preset: the published loop with fewer steps and images.
+    """PURER's settings.
+
+    The defaults are the `fast` preset: the published loop with fewer steps and images.
 
     Attributes:
         teachers: How many have images at a time.
@@ -93,7 +95,10 @@ class _Seats:
         self.optimizer.state.pop(images, None)
 
     def by_class(self) -> Tensor:
-        """(classes, per_class, 3, H, W). A small head fills only part of its seat."""
+        """Return the images, as (classes, per_class, 3, H, W).
+
+        A small head fills only part of its seat.
+        """
         return torch.cat([x[: len(own)] for x, own in zip(self.images, self.outputs, strict=True)])
 
     @torch.no_grad()
@@ -216,7 +221,7 @@ class Purer(PoolMethod[PurerConfig]):
     def _episodes(
         self, images: Tensor, count: int, purpose: str
     ) -> tuple[Tensor, Tensor, list[int]]:
-        """The loss and accuracy on tasks drawn across all seats' classes, and whose those were."""
+        """Score tasks drawn across all seats' classes, and say whose classes those were."""
         classes, per_class = images.shape[:2]
         members = torch.arange(classes * per_class).split(per_class)
         ways = min(self.config.ways, classes)

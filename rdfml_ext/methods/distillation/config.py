@@ -1,7 +1,8 @@
 """Pool distillation's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
@@ -41,6 +42,8 @@ class DistillationConfig(Config):
         large_macs: A teacher is large if one image costs it more multiply-adds than this. Large
             teachers are inverted only if recovered images are asked for and none is small.
         labelling_macs: The multiply-adds that labelling may cost over the whole run.
+        training_macs: Those that training may cost, to which `steps` are cut for a large student.
+            Changing `steps` lifts this limit.
         noise: The deviation of Gaussian noise on three quarters of the student's images, whose
             targets stay clean. Give `attacks.certify` the same number as its `sigma`.
         max_macs: The most multiply-adds that one image may cost a published student.
@@ -79,6 +82,7 @@ class DistillationConfig(Config):
     eps: NonNegative = 8 / 255
     large_macs: Positive = SMALL_MACS
     labelling_macs: Positive = 6e12
+    training_macs: Positive | None = 7e13
     noise: NonNegative = 0.0
     max_macs: Positive | None = None
     anchored: bool = False
@@ -90,6 +94,10 @@ class DistillationConfig(Config):
         check_eps(self.eps)
         if self.encoder.projection is None:
             raise InputError("encoder.projection must be a number: the components to distil")
+
+    def replace(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> Self:
+        given = {**(changes or {}), **more}
+        return super().replace({"training_macs": None} | given if "steps" in given else given)
 
 
 FAST = DistillationConfig()
@@ -109,6 +117,7 @@ ROBUST = {"robust_weight": 9.0, "encoder.arch": "smooth-conv4", "encoder.width":
 # A published student costs many times as much a step, and needs only to be adjusted.
 PUBLISHED = {
     "steps": 4000,
+    "training_macs": FAST.training_macs,
     "batch": 48,
     "encoder.projection": 256,
     "optimisation": Optimisation("adam", 1.5e-3, weight_decay=0.05),

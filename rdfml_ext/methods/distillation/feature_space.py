@@ -20,7 +20,7 @@ Response = Sequence[Tensor]
 
 
 def _standardise(blocks: Response, shares: Sequence[float]) -> tuple[Tensor, Tensor, Tensor]:
-    """Side by side, centred, and with each block's share as its total variance."""
+    """Join the blocks, centred, and with each one's share as its total variance."""
     variances = [block.var(0, correction=0).sum().clamp_min(1e-12) for block in blocks]
     scales = [
         (share / v).sqrt().expand(b.shape[1])
@@ -54,7 +54,7 @@ class FeatureSpace:
         respond: Callable[[int], Response],
         shares: Callable[[int], Sequence[float]],
     ) -> None:
-        """Two passes over the teachers' responses to one set of images, holding one at a time.
+        """Find the components in two passes over the teachers' responses, holding one at a time.
 
         `shares` gives the total variance that each block of a teacher's response is scaled to.
         """
@@ -87,7 +87,7 @@ class FeatureSpace:
 
     @torch.no_grad()
     def locate(self, teachers: Sequence[int], respond: Callable[[int], Response]) -> Tensor:
-        """The (N, dim) points that best explain these teachers' responses, by least squares."""
+        """Find the (N, dim) points that best explain these teachers' responses."""
         moments = normal = torch.zeros((), device=self.device)
         for teacher in teachers:
             mean, scale, axes = (self.decoders[teacher][key] for key in ("mean", "scale", "axes"))

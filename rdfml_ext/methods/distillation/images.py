@@ -90,7 +90,7 @@ def _is_whole_source(item: Any) -> bool:
 
 @torch.no_grad()
 def shapes_suit(teachers: Sequence[LoadedTeacher], device: torch.device) -> bool:
-    """Say whether made-up pictures give these teachers about the statistics that they were trained on.
+    """Say whether made-up pictures give these teachers about their training statistics.
 
     They do for teachers of photographs, and recovered images then add nothing.
     """
@@ -113,7 +113,7 @@ def shapes_suit(teachers: Sequence[LoadedTeacher], device: torch.device) -> bool
 
 
 class ImageMixture:
-    """The requested sources; or shapes, and recovered images if `can_recover` says that they help."""
+    """Draws from the requested sources; or from shapes, and recovered images if `can_recover`."""
 
     def __init__(
         self,

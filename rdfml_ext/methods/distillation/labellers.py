@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.data import ImageSet
+from rdfml_ext.evaluation import Verdict
 from rdfml_ext.evaluation.search import Search
 from rdfml_ext.methods.distillation.config import DistillationConfig
 from rdfml_ext.pool import ModelPool
@@ -68,26 +69,36 @@ class Labellers:
         self.chosen: dict[int, Labeller] = {}
 
     def choose(
-        self, shares: Tensor, val: ImageSet | None, size: int, real_images: bool, seed: int
+        self,
+        shares: Tensor,
+        val: ImageSet | None,
+        verdicts: Sequence[Verdict] | None,
+        size: int,
+        real_images: bool,
+        seed: int,
     ) -> dict[int, Labeller]:
-        """Choose and weigh the labellers. `shares` are the selector's probabilities, with their ties broken."""
-        chosen = self._with_layers(shares, val, size, real_images, seed) if self.eligible else {}
+        """Choose and weigh the labellers.
+
+        `shares` are the selector's probabilities, with no ties.
+        """
+        budget = self.config.labelling_macs / (self.config.rounds * _LEAST_IMAGES)
+        preference = _ON_REAL if real_images else _ON_MADE_UP
+        if val is None or not self.eligible:
+            found = self._by_size(size, budget)
+        elif verdicts is not None and self.small == self.eligible:
+            found = self._by_verdicts(verdicts, preference)
+        else:
+            found = self._by_score(val, size, budget, preference, seed)
+        chosen = self._best(found, shares, budget) if self.eligible else {}
         # Nothing is known of a black box's size, so it counts as a typical one of the others.
         typical = statistics.median([one.weight for one in chosen.values()] or [1.0])
         return dict(
             sorted((chosen | dict.fromkeys(self.black_boxes, Labeller(typical, 0))).items())
         )
 
-    def _with_layers(
-        self, shares: Tensor, val: ImageSet | None, size: int, real_images: bool, seed: int
+    def _best(
+        self, found: dict[int, Labeller], shares: Tensor, budget: float
     ) -> dict[int, Labeller]:
-        config = self.config
-        budget = config.labelling_macs / (config.rounds * _LEAST_IMAGES)
-        found = (
-            self._by_size(size, budget)
-            if val is None
-            else self._by_score(val, size, budget, real_images, seed)
-        )
         if not found:
             raise InputError("no teacher gives finite features within labelling_macs")
         ranked = sorted(found, key=lambda index: (-found[index].weight, -float(shares[index])))
@@ -95,7 +106,7 @@ class Labellers:
         rest = weights.flip(0).cumsum(0).flip(0)
         counts = (rest > _NEGLIGIBLE * rest[0]) | (weights > _NEGLIGIBLE * weights[0])
         kept, spent = {}, 0
-        for index in ranked[: min(config.labellers, int(counts.sum()))]:
+        for index in ranked[: min(self.config.labellers, int(counts.sum()))]:
             cost = found[index].macs if found[index].cut else 0
             if spent + cost <= budget:
                 kept[index] = found[index]._replace(weight=found[index].weight / float(rest[0]))
@@ -107,10 +118,21 @@ class Labellers:
             return Labeller(weight, self._whole_macs(index))
         return Labeller(weight, cut.macs, cut)
 
-    def _by_score(
-        self, val: ImageSet, size: int, budget: float, real_images: bool, seed: int
+    def _by_verdicts(
+        self, verdicts: Sequence[Verdict], preference: _Preference
     ) -> dict[int, Labeller]:
-        config, (cost_penalty, fall) = self.config, _ON_REAL if real_images else _ON_MADE_UP
+        """Weigh small teachers by the audit's scores. They are run whole, so need no search."""
+        scores = {index: verdicts[index].score for index in self.small}
+        best = max(scores.values())
+        return {
+            index: self._labeller(index, math.exp((score - best) / preference.fall), None)
+            for index, score in scores.items()
+        }
+
+    def _by_score(
+        self, val: ImageSet, size: int, budget: float, preference: _Preference, seed: int
+    ) -> dict[int, Labeller]:
+        config, (cost_penalty, fall) = self.config, preference
         search = Search(
             self.pool,
             val,
@@ -130,7 +152,10 @@ class Labellers:
         }
 
     def _by_size(self, size: int, budget: float) -> dict[int, Labeller]:
-        """A network sees the images at twice their size, and a transformer at about 100 pixels."""
+        """Weigh teachers by size.
+
+        A network sees the images doubled, and a transformer at 100 pixels.
+        """
         found, large = {}, 0
         for index in sorted(self.eligible, key=lambda index: -self.pool[index].facts.nbytes):
             cut, weight = None, self.pool[index].facts.nbytes ** _SIZE_POWER
@@ -150,6 +175,16 @@ class Labellers:
         # More than the student will see twice would be wasted.
         useful = config.steps * config.batch / (2 * config.rounds)
         return math.ceil(min(max(affordable, _LEAST_IMAGES), _MOST_IMAGES, useful))
+
+    def typical_macs(self, teachers: Iterable[int]) -> float:
+        return statistics.mean(list(map(self._whole_macs, teachers)) or [0])
+
+    def planned_macs(self) -> float:
+        """Estimate the cost of all labelling, before the labellers are chosen."""
+        config, count = self.config, min(len(self.eligible), self.config.labellers_per_round)
+        images = config.rounds * (config.images_per_round or _MOST_IMAGES)
+        images = min(images, config.steps * config.batch // 2) + config.anchors
+        return min(config.labelling_macs, images * count * self.typical_macs(self.eligible))
 
     def table(self) -> list[dict[str, Any]]:
         """Give a row for each large labeller, and one for the small ones together."""

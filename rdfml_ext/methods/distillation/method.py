@@ -1,7 +1,7 @@
 """The phases of pool distillation."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -29,6 +29,7 @@ from rdfml_ext.methods.distillation.config import (
     ROBUST,
     DistillationConfig,
 )
+from rdfml_ext.methods.distillation.cost import affordable, step_macs, step_seconds
 from rdfml_ext.methods.distillation.feature_space import FeatureSpace, Response
 from rdfml_ext.methods.distillation.images import (
     ImageMixture,
@@ -60,9 +61,9 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
 
     Args:
         images: What the student is taught on. By default that is procedural shapes; and, unless
-            those suit the small teachers, images recovered from them. Give your own unlabelled images as a folder, a
-            tensor or an `ImageSet`; or an `ImageSource` or its name; or a mapping of several of
-            these to their weights.
+            those suit the small teachers, images recovered from them. Give your own unlabelled
+            images as a folder, a tensor or an `ImageSet`; or an `ImageSource` or its name; or a
+            mapping of several of these to their weights.
         robust: With a preset's name as `config`, take its attack-resistant variant.
         student: A backbone of your own; or a published model, by its name or as a `Teacher`. That
             starts from its weights, cut as for frozen features, and its run opens without it.
@@ -163,8 +164,13 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         return published_student(model, self.val, budget, side, projection, self.seed, self.device)
 
     def setup(self) -> None:
-        config = self.config
         self.encoder = self._new_student()
+        self._sized = config = affordable(self.encoder, self.config)
+        if config.steps < self.config.steps:
+            self.say(
+                f"To fit training_macs, this student gets {config.steps:,} steps and not "
+                f"{self.config.steps:,}. Set steps for another number."
+            )
         self.encoder.robust = config.robust_weight > 0
         self.update = Updater(self.encoder, config.optimisation, config.steps)
         self.labellers = Labellers(self.pool, self.eligible(), config, self.device)
@@ -184,10 +190,21 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
     @property
     def total_steps(self) -> int:
         self.prepare()
-        return self._recovery_steps + self.config.steps
+        return self._recovery_steps + self._sized.steps
+
+    def expected_seconds(self, timed: Sequence[float]) -> float:
+        """Estimate from the cost of each phase, at the speed of one of the student's steps."""
+        config, labellers = self._sized, self.labellers
+        per_step = step_macs(self.encoder, config)
+        tasks = max(0, self._recovery_steps - self.steps_done) * config.tasks_per_step
+        passes = 3 * tasks * config.recovery.ways * config.recovery.per_class
+        recovery = passes * config.recovery.images.steps * labellers.typical_macs(self._inverted)
+        steps = min(config.steps, self.total_steps - self.steps_done)
+        labelling = labellers.planned_macs() * max(0, 2 * steps / config.steps - 1)
+        return (steps + (recovery + labelling) / per_step) * step_seconds(self.encoder, config)
 
     def train_step(self) -> dict[str, float]:
-        config, step = self.config, self.steps_done - self._recovery_steps
+        config, step = self._sized, self.steps_done - self._recovery_steps
         if step < 0:
             return self._recover_images()
         if step == 0:
@@ -198,7 +215,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         elif into_round == 0 and round_number < config.rounds and not self.labellers.black_boxes:
             if step == 0:
                 anchors = self._fresh_images(config.anchors, self._anchor_rng)
-                self._fit_target_space(functools.partial(self._respond, anchors))
+                self._label_anchors(anchors)
             self._label_fresh_images()
         if step == 0 and self._published is not None:
             batches = self.training_set.images.split(config.batch)
@@ -220,8 +237,9 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             len(shares), generator=self._anchor_rng, dtype=torch.float64
         )
         real = any(isinstance(source, GivenImages) for source in self.images.shares)
+        size, verdicts = self.encoder.input_size, self.selector.verdicts
         choose = functools.partial(
-            self.labellers.choose, shares, self.val, self.encoder.input_size, real, self.seed
+            self.labellers.choose, shares, self.val, verdicts, size, real, self.seed
         )
         self.labellers.chosen = self.labellers.chosen or ranks.on_first_rank(choose)
 
@@ -239,8 +257,17 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
 
         self.space.fit(list(labellers), respond, shares)
 
+    def _label_anchors(self, anchors: Tensor) -> None:
+        """Fit the target space to these images, and learn from them too."""
+        respond = functools.partial(self._respond, anchors)
+        if any(one.cut for one in self.labellers.chosen.values()):
+            self._fit_target_space(respond)  # Their responses are too large to keep.
+            return
+        self._fit_target_space(kept := functools.cache(respond))
+        self.training_set.add(to_bytes(anchors), self.space.locate(self.space.teachers, kept))
+
     def _label_by_asking(self) -> None:
-        """Label one set of images for the whole run, each by all the teachers that can afford it."""
+        """Label one set of images for the whole run, each by all who can afford it."""
         config, labellers, useful = self.config, self.labellers, self._useful_images()
         audited = self.val is not None and self.selector.verdicts is not None
         counts = question_counts(self.pool, audited, useful)
@@ -328,8 +355,8 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
     def _under_attack(
         self, images: Tensor, wanted: Tensor, step: int, rng: torch.Generator
     ) -> Tensor:
-        """The mean squared distance from `wanted` of the outputs on adversarial copies."""
-        config = self.config
+        """Return the mean squared distance from `wanted` of the outputs on adversarial copies."""
+        config = self._sized
         eps = config.eps * min(1, (step + 1) / max(1, config.eps_ramp * config.steps))
         with batch_statistics(self.encoder):
             adversarial = ascend(

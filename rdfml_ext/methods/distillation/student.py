@@ -53,7 +53,7 @@ def published_student(
 
 @torch.no_grad()
 def fit_last_layer(encoder: Encoder, batches: Iterable[Tensor], targets: Tensor) -> None:
-    """By ridge regression. The gradients of a random layer would undo what the student knows."""
+    """Fit the last layer by ridge regression. A random one's gradients would undo the rest."""
     with eval_mode(encoder):
         features = torch.cat([encoder.backbone(encoder.preprocess(batch)) for batch in batches])
     features, targets = features.cpu(), targets.cpu()  # Not every device has float64.

@@ -12,6 +12,7 @@ import torch
 
 from rdfml_ext._support.devices import Device
 from rdfml_ext.evaluation.search import Accuracies, Search, centred
+from rdfml_ext.methods.frozen.kinship import Family, families
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.pool.cut_points import default_cut
 from rdfml_ext.pool.cuts import Cut
@@ -27,6 +28,7 @@ class Part(NamedTuple):
     member: int
     cut: Cut
     share: float  # of the embedding's squared length
+    family: Family | None = None  # the fine-tunes that it stands for
 
 
 class Combination(NamedTuple):
@@ -39,7 +41,7 @@ class Combination(NamedTuple):
 
 
 def combinations(search: Search, max_macs: float) -> Iterator[Combination]:
-    """For each count of the best members that the budget allows, their best weighting."""
+    """Yield the best weighting for each count of the best members that the budget allows."""
     members, spent = [], 0
     for candidate in search.ranked():
         if candidate.member in search.features and spent + candidate.cut.macs <= max_macs:
@@ -59,14 +61,19 @@ def combinations(search: Search, max_macs: float) -> Iterator[Combination]:
 def default_combination(
     pool: ModelPool, members: Sequence[int], max_macs: float, most: int, device: Device
 ) -> Combination:
-    """With no images to choose by: the largest models, equally, for as long as the budget lasts."""
+    """With no images to choose by, take the largest models equally, while the budget lasts.
+
+    Fine-tunes of one backbone count as one model.
+    """
     ranked = sorted(members, key=lambda member: -pool[member].facts.nbytes)
-    chosen: list[tuple[int, Cut]] = []
-    for member in ranked:
-        small = chosen and pool[member].facts.nbytes < _LEAST_SIZE * pool[chosen[0][0]].facts.nbytes
-        if small or len(chosen) == most:
+    parts: list[Part] = []
+    for family in families(pool, ranked, torch.device(device)):
+        size = pool[family.leader].facts.nbytes
+        if len(parts) == most or (
+            parts and size < _LEAST_SIZE * pool[parts[0].member].facts.nbytes
+        ):
             break
-        cut = default_cut(pool.load(member, torch.device(device)), 224, max_macs)
-        if cut is not None and sum(own.macs for _, own in chosen) + cut.macs <= max_macs:
-            chosen.append((member, cut))
-    return Combination([Part(member, cut, 1 / len(chosen)) for member, cut in chosen])
+        cut = default_cut(pool.load(family.leader, torch.device(device)), 224, max_macs)
+        if cut is not None and Combination(parts).macs + cut.macs <= max_macs:
+            parts.append(Part(family.leader, cut, 1.0, family if len(family.members) > 1 else None))
+    return Combination([part._replace(share=1 / len(parts)) for part in parts])

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from rdfml_ext.methods.frozen.combination import Combination
+from rdfml_ext.methods.frozen.combination import Combination, Part
 from rdfml_ext.pool import ModelPool
 
 
 def tabulate(
     pool: ModelPool, found: list[Combination], chosen: Combination, shots: int = 0
 ) -> list[dict[str, Any]]:
-    """The chosen one, with its parts, and each other that beats all cheaper ones by a point."""
+    """List the chosen one and its parts, and each that beats all cheaper ones by a point."""
     shown, best = [chosen], -1.0
     for other in sorted(found, key=lambda other: other.macs):
         if other.accuracies and other.accuracies.mean > best:
@@ -20,7 +20,7 @@ def tabulate(
         first, *others = combination.parts
         cells = {
             "": mark,
-            "model": f"{1 + len(others)} models" if others else pool[first.member].label,
+            "model": f"{1 + len(others)} models" if others else _name(pool, first),
             "layer": "" if others else str(first.cut),
             "pixels": "" if others else first.cut.size,
             "million multiply-adds": round(combination.macs / 1e6, 1),
@@ -36,3 +36,12 @@ def tabulate(
         if combination is chosen and len(chosen.parts) > 1:
             rows += [row(Combination([part]), f"  {part.share:.0%}") for part in chosen.parts]
     return rows
+
+
+def _name(pool: ModelPool, part: Part) -> str:
+    if part.family is None:
+        return pool[part.member].label
+    count = len(part.family.members)
+    if part.family.ancestor is None:
+        return f"the mean of {count} fine-tunes of one backbone"
+    return f"{pool[part.member].label}, for itself and {count - 1} fine-tunes of it"

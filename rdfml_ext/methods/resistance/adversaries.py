@@ -15,7 +15,7 @@ SINGLE_STEP = {"rs-fgsm": random_start_fgsm, "n-fgsm": n_fgsm}
 
 
 def make_adversary(config: ResistanceConfig, strength: float = 1.0) -> Adversary | None:
-    """One with a share `strength` of the radius, or None for natural training."""
+    """Make an adversary with a share `strength` of the radius, or None for natural training."""
     if config.attack == "none" or strength == 0:
         return None
     eps, step_size = strength * config.eps, strength * config.step_size

@@ -43,12 +43,12 @@ class RobustLearner(ABC):
 
     @abstractmethod
     def prepare(self, episode: Episode) -> tuple[Classify, Tensor, Tensor]:
-        """The map from embeddings to logits, the clean images' embeddings, and their labels."""
+        """Give the map from embeddings to logits, the clean embeddings, and their labels."""
 
     def losses(
         self, episode: Episode, adversary: Adversary | None, rng: torch.Generator
     ) -> tuple[Tensor, Tensor]:
-        """The cross-entropy on clean images, and the KL to the predictions under attack."""
+        """Return the cross-entropy on clean images, and the KL to the predictions under attack."""
         self.encoder.train()
         classify, embeddings, labels = self.prepare(episode)
         logits = classify(embeddings)

@@ -26,7 +26,7 @@ class GlobalPerturbations:
         step_size: float,
         eps: float,
     ) -> None:
-        """One signed step that pushes images from their clean class mean under every encoder.
+        """Take one signed step that pushes images from their clean class mean under every encoder.
 
         Args:
             images: (ways, queries, 3, H, W).

@@ -15,7 +15,7 @@ _LEAST_SIZE = 16  # Four poolings leave one pixel of it.
 
 
 def attack_strength(config: ResistanceConfig, step: int) -> float:
-    """The share of `eps` that a step is attacked with."""
+    """Return the share of `eps` that a step is attacked with."""
     attacked_steps = step + 1 - int(config.attack_from * config.steps)
     return max(0, min(1, attacked_steps / max(1, config.eps_ramp * config.steps)))
 
@@ -26,7 +26,7 @@ def scale_at(config: ResistanceConfig, step: int) -> float:
 
 @contextlib.contextmanager
 def shrinking(encoders: Sequence[Encoder], scale: float) -> Iterator[None]:
-    """A block in which the encoders resize to less. An attack keeps the images' own pixels."""
+    """Open a block in which the encoders resize to less. An attack keeps the images' own pixels."""
     for encoder in encoders:
         own = encoder.input_size
         encoder.preprocess.size = min(own, max(_LEAST_SIZE, round(scale * own)))

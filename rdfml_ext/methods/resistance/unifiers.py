@@ -36,11 +36,11 @@ class Unifier:
         return LogisticRegression() if logistic else ProtoNet(scale=self.config.logit_scale)
 
     def encoders_in_training(self) -> list[Encoder]:
-        """Those that the global perturbations are made against."""
+        """List the encoders that the global perturbations are made against."""
         return self.sources
 
     def rate_factors(self, divergences: Sequence[float]) -> list[float]:
-        """A factor on each learner's rate, given its KL divergence under attack."""
+        """Return a factor on each learner's rate, given its KL divergence under attack."""
         return [1.0] * len(divergences)
 
     def after_step(self, step: int) -> None:
@@ -63,7 +63,7 @@ def _float_state(module: nn.Module) -> Iterator[Tensor]:
 
 
 def harmonise(own_kl: float, other_kl: float, tau: float) -> float:
-    """The factor on a learner's rate. It is below one for the more robust of the two."""
+    """Return the factor on a learner's rate. It is below one for the more robust of the two."""
     tiny = 1e-12
     return 1 - math.tanh(tau * max(0.0, math.log(max(other_kl, tiny) / max(own_kl, tiny))))
 
@@ -119,7 +119,7 @@ class FeatureDistillation(Unifier):
         )
 
     def closing_loss(self, queries: Tensor) -> Tensor:
-        """The supplement's equation 14, with `gamma` on the similarity learner."""
+        """Compute the supplement's equation 14, with `gamma` on the similarity learner."""
         features, loss, gamma = self.encoder(queries), queries.new_zeros(()), self.config.gamma
         for source, share in zip(self.sources, (gamma, 1 - gamma), strict=True):
             with frozen(source):

@@ -26,7 +26,7 @@ class Guidance:
     def divergences(
         self, replay: Replay, task: int, queries: Tensor, logits: Tensor
     ) -> list[Tensor]:
-        """For each teacher of a task, the learner's divergence from it among its own classes.
+        """Measure the learner's divergence from each teacher of a task, among that one's classes.
 
         Args:
             queries, logits: All of that task's (Q, 3, H, W) queries, and their (Q, ways) logits.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -84,6 +85,16 @@ class Teapot(PoolMethod[TeapotConfig]):
         if self._watching() and (self.steps_done + 1) % self.config.check_every == 0:
             self.plateau.observe(-1.0 if self.val is None else self.val_accuracy())
         return {"loss": loss, "tasks_recovered": self.memory.added}
+
+    def expected_seconds(self, timed: Sequence[float]) -> float | None:
+        """Count the steps that recover images apart, since they take many times as long."""
+        config, recent = self.config, timed[1:][-2 * self.config.opening_every :]
+        if len(timed) <= 2 * config.opening_every:
+            return None
+        steps = self.total_steps - self.steps_done
+        tasks = min(config.opening_tasks, config.task_budget) - self.memory.added
+        recoveries = min(steps / config.opening_every, max(0, tasks) / config.teachers_per_step)
+        return steps * statistics.median_low(recent) + recoveries * (max(recent) - min(recent))
 
     def _watching(self) -> bool:
         return self.config.opening_tasks <= self.memory.added < self.config.task_budget
