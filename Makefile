@@ -6,8 +6,9 @@ BIN := .venv/bin
 # Tests need one architecture, to show that the CUDA kernels build. Its PTX runs on later cards.
 export TORCH_CUDA_ARCH_LIST ?= 7.5+PTX
 NATIVE_SOURCES := $(shell find csrc -type f)
+NATIVE_TESTS := $(wildcard python_tests/emulation/*/*.h python_tests/emulation/*/*.cpp)
 
-.PHONY: demo test test-oldest lint format docs wheel gpu-check
+.PHONY: demo test test-oldest test-arm lint format docs wheel gpu-check
 
 demo: .venv/.built
 	$(BIN)/rdfml demo
@@ -19,17 +20,20 @@ test: .venv/.built .venv/.dev
 test-oldest: .venv/.built .venv/.dev .venv/oldest
 	PYTHONPATH=.venv/oldest $(MAKE) test ARGS="python_tests/ops python_tests/fusion -m 'not large and not hub' -k 'not inductor' $(ARGS)"
 
+test-arm: .venv/.built .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash python_tests/emulation/arm/run $(ARGS)
+
 lint: .venv/.built .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) python_tests/emulation/shim/*
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES) $(NATIVE_TESTS)
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE_SOURCES) python_tests/emulation/shim/*
+	$(BIN)/clang-format -i $(NATIVE_SOURCES) $(NATIVE_TESTS)
 
 docs: .venv/.built .venv/.dev
 	$(BIN)/pdoc --docformat google --output-directory build/api rdfml_ext

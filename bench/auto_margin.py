@@ -63,7 +63,7 @@ def trained(
                 start = (x + eps * (2 * torch.rand(x.shape, generator=rng) - 1)).clamp(0, 1)
                 loss = F.cross_entropy(fused(start.requires_grad_()), y)
                 grad = torch.autograd.grad(loss, start)[0]
-                x = rx.ops.pgd_step(start.detach(), grad, x, step_size=1.25 * eps, eps=eps)
+                x = rx.ops.pgd_step(start.detach(), x, grad, step_size=1.25 * eps, eps=eps)
             update(F.cross_entropy(fused(x), y), step)
         file.parent.mkdir(parents=True, exist_ok=True)
         torch.save(model.state_dict(), file)

@@ -25,13 +25,14 @@ WAYS, STEPS, BATCH = 5, 50, 20
 def tuned(backbone: nn.Module, task: rx.ImageSet, size: int, lora: bool, file: Path) -> nn.Module:
     model, facts = copy.deepcopy(backbone), backbone.pretrained_cfg
     model.reset_classifier(WAYS)
+    nn.init.zeros_(model.get_classifier().weight)  # Fifty steps would not outgrow a random start.
     if lora:
         peft.inject_adapter_in_model(peft.LoraConfig(r=4, target_modules=["qkv"]), model)
         model.get_classifier().requires_grad_(True)
     if not file.exists():
         mean, std = (torch.tensor(facts[key]).view(3, 1, 1) for key in ("mean", "std"))
         images, rng = task.load(torch.arange(len(task)), size), torch.Generator().manual_seed(0)
-        update = rx.Updater(model, rx.Optimisation("adam", 2e-3 if lora else 5e-4), STEPS)
+        update = rx.Updater(model, rx.Optimisation("adam", 2e-3 if lora else 1e-3), STEPS)
         fused = rx.nn.fuse(model.train())
         for step in range(STEPS):
             rows = torch.randint(len(task), (BATCH,), generator=rng)

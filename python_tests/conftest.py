@@ -1,6 +1,5 @@
 import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -84,12 +83,3 @@ def pool_folder(data, tmp_path_factory):
 @pytest.fixture(scope="session")
 def pool(pool_folder):
     return rx.ModelPool.from_folder(pool_folder)
-
-
-@pytest.fixture(scope="session")
-def real_data():
-    """A folder with pools/cifar-fs, pools/off-domain and cifar100.npz."""
-    folder = Path(os.environ.get("RDFML_TEST_DATA", ""))
-    if not (folder / "cifar100.npz").exists():
-        pytest.skip("RDFML_TEST_DATA names no folder with cifar100.npz")
-    return folder

@@ -4,12 +4,14 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import rdfml_ext as rx
 from rdfml_ext._support.storage import read_stored, save_state
 from rdfml_ext.evaluation.search import Search
+from rdfml_ext.pool.cut_points import default_cut
 from rdfml_ext.report import run_page
 
 
@@ -99,3 +101,10 @@ def test_a_model_that_its_trace_does_not_reproduce_is_refused(data):
     pool = rx.ModelPool([rx.Teacher(nn.Sequential(*layers), input_size=16)])
     with pytest.raises(rx.InputError, match="its trace gives other features"):
         rx.FrozenFeatures(pool, data.val, select="uniform").fit()
+
+
+def test_the_largest_affordable_size_is_used_though_it_is_not_a_usual_one():
+    model = torchvision.models.resnet18().eval()
+    teacher = rx.Teacher(model, input_size=224).load()
+    cut = default_cut(teacher, 224, 490e6)
+    assert (cut.size, round(cut.macs / 1e6)) == (112, 485)

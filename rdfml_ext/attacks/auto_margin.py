@@ -20,10 +20,10 @@ from rdfml_ext.attacks.victim import Model, Victim, by_class
 from rdfml_ext.data.embedding import batch_size
 from rdfml_ext.data.sources import image_of, label_of
 
-_FIRST = Schedule(steps=20, first_size=2.0, patience=2, reach=2.0, random_start=False)
+_FIRST = Schedule(steps=15, first_size=2.0, patience=1, reach=2.0, random_start=False)
 _RETRIES = (
-    Schedule(steps=40, first_size=0.5, patience=10, reach=2.0, random_start=True),
-    Schedule(steps=60, first_size=2.0, patience=20, reach=2.0, random_start=True),
+    Schedule(steps=30, first_size=0.5, patience=5, reach=2.0, random_start=True),
+    Schedule(steps=50, first_size=2.0, patience=10, reach=2.0, random_start=True),
 )
 # A pair is tried again if it was not given up, or lacks less than this share of what it has gained.
 _NEAR_MISS = 0.1

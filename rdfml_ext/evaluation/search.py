@@ -14,7 +14,7 @@ from rdfml_ext.data import Episodes, ImageSet, sample_episodes
 from rdfml_ext.data.embedding import batch_size
 from rdfml_ext.evaluation.clean import task_shape
 from rdfml_ext.pool import ModelPool
-from rdfml_ext.pool.cut_points import default_cut, input_sizes, possible_cuts
+from rdfml_ext.pool.cut_points import default_cut, enlarged, input_sizes, possible_cuts
 from rdfml_ext.pool.cuts import Cut, CutTeacher
 
 _MOST_CLASSES, _IMAGES, _LEAST_PER_CLASS, _EPISODES = 32, 768, 20, 1000
@@ -135,11 +135,13 @@ class Search:
 
     def _climb(self, member: int) -> None:
         """Smaller sizes cost little, so all are tried. Larger ones are tried while they gain."""
-        start = self.best[member].cut.size
-        for size in input_sizes(self.pool.load(member, self.device)):
+        start, teacher = self.best[member].cut.size, self.pool.load(member, self.device)
+        for size in input_sizes(teacher):
             before = self.best[member]
             if self._try(member, size) and size > start and self.best[member] is before:
-                return
+                break
+        largest = enlarged(teacher, self.best[member].cut, teacher.preprocess.size, self.max_macs)
+        self._try(member, largest.size)
 
     def _try(self, member: int, size: int) -> bool:
         """Score all the affordable cuts at one size in one pass, and say whether there are any."""

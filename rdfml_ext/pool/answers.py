@@ -101,8 +101,7 @@ class AnswerLog:
                 except InputError as error:
                     raise InputError(
                         f"teacher {index} of the pool, {teacher.name}, {error}. A run with a "
-                        "folder "
-                        "keeps the answers so far, and can be resumed"
+                        "folder keeps the answers so far, and can be resumed"
                     ) from error
                 self._write(key, len(part), safetensors.torch.save({"": answers.contiguous()}))
             if stored := self._rows.get(key, (0, None))[1]:

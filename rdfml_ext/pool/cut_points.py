@@ -177,9 +177,22 @@ def default_cut(teacher: LoadedTeacher, max_size: int, max_macs: float) -> Cut |
     for size in reversed([size for size in sizes if size <= max_size]):
         deepest = _deepest(cut for cut in possible_cuts(teacher, size) if cut.sound)
         if deepest is not None and deepest.macs <= max_macs:
-            return deepest
+            return enlarged(teacher, deepest, max_size, max_macs)
     affordable = (_deepest(possible_cuts(teacher, size, max_macs)) for size in sizes)
     return next(filter(None, affordable), None)
+
+
+def enlarged(teacher: LoadedTeacher, cut: Cut, max_size: int, max_macs: float) -> Cut:
+    """Take the same layer at the largest affordable size, which may lie between the usual ones."""
+    largest = min(max_size, teacher.preprocess.size)
+    if (estimate := cut.size * math.sqrt(max_macs / max(1, cut.macs))) >= largest:
+        return cut  # The budget is not what holds it back.
+    step = patch if (patch := patch_size(teacher)) > 4 else 8
+    for size in range(int(estimate) // step * step, cut.size, -step):
+        for other in possible_cuts(teacher, size, max_macs):
+            if (other.layer, other.side, other.pooling) == (cut.layer, cut.side, cut.pooling):
+                return other
+    return cut
 
 
 def _deepest(cuts: Iterable[Cut]) -> Cut | None:

@@ -67,8 +67,8 @@ class FewShotClassifier(nn.Module):
 
     Wherever it takes images, they may be an (N, 3, H, W) tensor in [0, 1], a list of files, open
     files, bytes or PIL images, a folder, or an `ImageSet`. It sees the whole of a wide photo.
-    Calling it gives logits, which are differentiable, so the
-    whole can be attacked. The encoder always runs in eval mode, and is shared, not copied.
+    Calling it gives logits, which are differentiable, so the whole can be attacked. The encoder
+    always runs in eval mode, and is shared, not copied.
 
     Args:
         encoder: Maps (N, 3, H, W) images in [0, 1] to embeddings.

@@ -68,8 +68,7 @@ class WeightMerging(PoolMethod[C]):
         if not isinstance(first.model, Conv4 | ResNet12) or self.student is not None:
             raise InputError(
                 f"{self.name} needs conv4 or resnet12 models, unlike "
-                f"{self.pool[self._first].name}, "
-                "and takes no student"
+                f"{self.pool[self._first].name}, and takes no student"
             )
         self._preprocess = preprocess = first.preprocess
         self.encoder = self.new_encoder(
