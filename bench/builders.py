@@ -15,7 +15,7 @@ VIT = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
 def on_pool(
-    kind: Any, changes: Any = None, *preset: Any, models: int | None = None, budget: Any = None
+    kind: Any, changes: Any = None, *, models: int | None = None, budget: Any = None, **preset: Any
 ) -> Callable[[Lab], Any]:
     return lambda lab: lab.method(
         kind, lab.pool(models=models), changes=changes, budget=budget, preset=preset
@@ -76,7 +76,8 @@ def published(
         members = [teacher for folder in folders for teacher in lab.pool(folder)]
         pool = rx.ModelPool([*members, *map(rx.Teacher.from_name, names)])
         images = {"images": lab.data.train} if more.get("images") is True else {}
-        return lab.method(kind, pool, changes=changes, **more | images)
+        long = {"preset": {"long": True}} if kind is rx.PoolDistillation else {}
+        return lab.method(kind, pool, changes=changes, **long | more | images)
 
     return build
 

@@ -154,7 +154,7 @@ SUITES: dict[str, dict[str, Experiment]] = {
         "distillation": Experiment(on_pool(rx.PoolDistillation)),
         "frozen features": Experiment(on_pool(rx.FrozenFeatures)),
         "TEAPOT": Experiment(on_pool(rx.Teapot), seeds=3, paper="40.3 / 55.7"),
-        "TEAPOT-ANIL": Experiment(on_pool(rx.Teapot, None, "anil"), paper="39.7 / 52.9"),
+        "TEAPOT-ANIL": Experiment(on_pool(rx.Teapot, learner="anil"), paper="39.7 / 52.9"),
         "PURER": Experiment(on_pool(rx.Purer), paper="27.0 / 40.5"),
         "DRO": Experiment(on_pool(rx.Dro), episodes=_TUNED, paper="29.4 / 35.3"),
         "AVERAGE": Experiment(on_pool(rx.Average), episodes=_TUNED, paper="23.9 / 27.0"),
@@ -166,16 +166,16 @@ SUITES: dict[str, dict[str, Experiment]] = {
         "raw pixels": Experiment(lambda _: nn.Flatten()),
     },
     "learners": {
-        "TEAPOT-MAML": Experiment(on_pool(rx.Teapot, None, "maml"), seeds=3, episodes=_TUNED),
+        "TEAPOT-MAML": Experiment(on_pool(rx.Teapot, learner="maml"), seeds=3, episodes=_TUNED),
         "RANDOM": Experiment(lambda lab: lab.method(rx.Random), seeds=3, episodes=_TUNED),
-        "PURER-ANIL": Experiment(on_pool(rx.Purer, None, "anil"), paper="26.4 / 41.2"),
+        "PURER-ANIL": Experiment(on_pool(rx.Purer, learner="anil"), paper="26.4 / 41.2"),
         "distillation, Conv4-64": Experiment(on_pool(rx.PoolDistillation, _WIDE)),
     },
     "robust": {
         "RESISTANCE": Experiment(resistance(), **_ROBUST),
-        "distillation": Experiment(on_pool(rx.PoolDistillation, None, True), **_ROBUST),
+        "distillation": Experiment(on_pool(rx.PoolDistillation, robust=True), **_ROBUST),
         "distillation, images": Experiment(
-            published(rx.PoolDistillation, RESNET, images=True, preset=(True,)), **_ROBUST
+            published(rx.PoolDistillation, RESNET, images=True, preset={"robust": True}), **_ROBUST
         ),
         "RESISTANCE on recovered images": Experiment(on_recovered, attacked={5: 40}),
         "natural training": Experiment(resistance({"attack": "none"}), **_ATTACKED_ONCE),

@@ -59,7 +59,7 @@ class Lab:
         *source: Any,
         changes: Any = None,
         budget: Any = None,
-        preset: Any = (),
+        preset: Any = None,
         base: str | None = None,
         **more: Any,
     ) -> Any:
@@ -74,7 +74,7 @@ class Lab:
             if self.size == 32 or kind is rx.FrozenFeatures
             else {"encoder.input_size": self.size}
         )
-        config = kind.preset(base or self.preset, *preset)
+        config = kind.preset(base or self.preset, **preset or {})
         config = config.replace({**(budget or {}), **(changes or {}), **sized, **self.changes})
         arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
         if "select" in kind.takes:  # bench/defence.py measures what the defence changes.

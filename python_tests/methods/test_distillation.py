@@ -62,7 +62,7 @@ def test_labelling_costs_the_same_for_a_larger_pool(pool, data):
         method.fit()
         calls.append(len(asked))
         assert method.memory.added == 4 * copies
-    assert calls == [2 * 4 + 2 * 3] * 2
+    assert calls == [4 + 2 * 3] * 2
 
 
 @pytest.mark.parametrize(("robust", "limit"), [(False, 50_000), (True, 130_000)])

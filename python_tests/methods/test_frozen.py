@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import rdfml_ext as rx
 from rdfml_ext._support.storage import read_stored, save_state
 from rdfml_ext.evaluation.search import Search
-from rdfml_ext.pool.cut_points import default_cut
+from rdfml_ext.pool.cut_points import enlarged, possible_cuts
 from rdfml_ext.report import run_page
 
 
@@ -106,5 +106,6 @@ def test_a_model_that_its_trace_does_not_reproduce_is_refused(data):
 def test_the_largest_affordable_size_is_used_though_it_is_not_a_usual_one():
     model = torchvision.models.resnet18().eval()
     teacher = rx.Teacher(model, input_size=224).load()
-    cut = default_cut(teacher, 224, 490e6)
-    assert (cut.size, round(cut.macs / 1e6)) == (112, 485)
+    [last] = [cut for cut in possible_cuts(teacher, 96) if cut.side == "input"]
+    cut = enlarged(teacher, last, 224, 490e6)
+    assert (cut.layer, cut.size, round(cut.macs / 1e6)) == (last.layer, 112, 485)

@@ -24,7 +24,9 @@ def test_every_learner_beats_its_untrained_start(learner, steps, gain, pool, dat
         "recovery.per_class": 10,
         "recovery.flip": False,
     }
-    config = rx.Teapot.preset("fast", learner).replace(TINY["teapot"] | changes, steps=steps)
+    config = rx.Teapot.preset("fast", learner=learner).replace(
+        TINY["teapot"] | changes, steps=steps
+    )
     method = rx.Teapot(pool, config=config, device="cpu")
     untrained = rx.evaluate(method.encoder, data.test, episodes=20).mean
     assert rx.evaluate(method.fit(), data.test, episodes=20).mean > untrained + gain
@@ -50,7 +52,7 @@ def test_a_gain_counts_from_the_latest_new_tasks_or_from_the_start(restarts, exp
 
 @pytest.mark.parametrize("learner", ["anil", "maml"])
 def test_the_head_is_meta_learned_and_serves_any_number_of_ways(learner, pool, data, tmp_path):
-    config = rx.Teapot.preset("fast", learner).replace(TINY["teapot"], steps=2)
+    config = rx.Teapot.preset("fast", learner=learner).replace(TINY["teapot"], steps=2)
     method = rx.Teapot(pool, config=config.replace({"encoder.task_ways": 3}), device="cpu")
     before = method.encoder.task_head.weight.clone()
     method.fit(tmp_path)
@@ -158,7 +160,7 @@ def test_support_images_can_come_from_a_run_of_their_own(pool):
 @pytest.mark.parametrize("setting", ["soft_support", "crop_new", "support_apart", "shift_replayed"])
 def test_each_of_the_authors_choices_changes_what_is_learned(learner, setting, pool):
     def losses(value):
-        config = rx.Teapot.preset("fast", learner).replace(
+        config = rx.Teapot.preset("fast", learner=learner).replace(
             TINY["teapot"], patience=9, **{setting: value}
         )
         method = rx.Teapot(pool, config=config, device="cpu")
@@ -174,7 +176,7 @@ def test_a_crop_uncovers_black():
 
 def test_rosy_follows_the_authors_rules(pool, data):
     rules = {"rosy": rx.Teapot.preset("paper").rosy, "steps": 12}
-    method = tiny("teapot", pool, data, rules, select=rx.Rosy(len(pool)))
+    method = tiny("teapot", pool, data, rules, select="rosy", screening=False)
     assert sorted(method.select(len(pool))) == list(range(len(pool)))
     method._reward = iter([0.1, 0.2, 0.6]).__next__
     method.fit()

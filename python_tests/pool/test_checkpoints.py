@@ -29,7 +29,7 @@ def model():
 def load(tmp_path):
     def through_a_file(content, zipped=True, **settings):
         torch.save(content, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
-        given = settings if "arch" in settings else SETTINGS | settings
+        given = ({"mean": 0, "std": 1} if "arch" in settings else SETTINGS) | settings
         return rx.Teacher.from_file(tmp_path / "a.pt", **given).load()
 
     return through_a_file

@@ -27,6 +27,12 @@ _RETRIES = (
 )
 # A pair is tried again if it was not given up, or lacks less than this share of what it has gained.
 _NEAR_MISS = 0.1
+# With one or two classes to try, an image has few chances, so every pair gets all of these.
+_FEW_TARGETS = 2
+_THOROUGH = 3 * tuple(
+    Schedule(steps=50, first_size=size, patience=25, reach=2.0, random_start=True)
+    for size in (0.25, 0.5, 2.0)
+)
 _BATCHES_AT_ONCE = 8  # The images of so many batches share one queue, and one mark of progress.
 
 
@@ -127,14 +133,15 @@ class AutoMargin(Attack):
         ]
         starts, classes = (torch.cat(column).T for column in zip(*ranked, strict=True))
         rows = torch.arange(len(found), device=found.device).expand_as(classes)
+        few = len(classes) <= _FEW_TARGETS
         # A model that needs its whole batch can take only one class for each image at a time.
         groups = len(rows) if model.needs_whole_batch else 1
         for own, wanted, start in zip(
             *(t.reshape(groups, -1) for t in (rows, classes, starts)), strict=True
         ):
             best, given_up = ascend(own, wanted, _FIRST)
-            for schedule in _RETRIES:
-                near = ~given_up | (-best < _NEAR_MISS * (best - start))
+            for schedule in _THOROUGH if few else _RETRIES:
+                near = ~given_up | (-best < _NEAR_MISS * (best - start)) | few
                 reached, given_up[near] = ascend(own[near], wanted[near], schedule)
                 best[near] = best[near].maximum(reached)
         return result

@@ -1,13 +1,14 @@
 """The flags that choose a method and its settings, and what they are turned into."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rdfml_ext._support.errors import InputError
 from rdfml_ext.cli.options import given
+from rdfml_ext.inversion.sources import IMAGE_SOURCES
 from rdfml_ext.training import METHODS
 from rdfml_ext.training.recipe import Recipe
 
@@ -49,9 +50,16 @@ def check_taken(kind: type[Recipe[Any]], typed: Mapping[str, Any], taken: Collec
 
 
 def preset_options(
-    kind: type[Recipe[Any]], preset: Preset, learner: Learner, robust: bool, student: Student
+    kind: type[Recipe[Any]],
+    preset: Preset,
+    learner: Learner,
+    robust: bool,
+    student: Student,
+    images: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Give the arguments of `kind.preset` that were typed."""
     options = given(learner=learner, robust=robust or None, published=bool(student) or None)
     check_taken(kind, options, kind.variants)
+    if "long" in kind.variants and not all(source in IMAGE_SOURCES for source in images):
+        options["long"] = True
     return given(name=preset) | options

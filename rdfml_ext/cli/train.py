@@ -62,7 +62,7 @@ def train(
     trusted: o.Trusted = False,
 ) -> None:
     kind, run, changes = METHODS[method], Run.opened(out), o.assignments(settings)
-    options = r.preset_options(kind, preset, learner, robust, student)
+    options = r.preset_options(kind, preset, learner, robust, student, images or ())
     stored = run.description() if resume and run.manifest.exists() else None
     if stored is not None and stored["method"] == kind.name:
         _check_typed(kind, run, stored, options, changes)

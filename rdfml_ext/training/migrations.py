@@ -235,6 +235,9 @@ def _from_format_3(description: dict[str, Any]) -> dict[str, Any]:
     }
     attacked = config.get("attack") != "none" and config.get("robust_weight", 0) > 0
     added["robust"] = attacked and description["method"] in ("distill", "resistance")
+    if description["method"] == "distill":
+        given = any(source.get("source") == "given" for source in description.get("images", ()))
+        added["preset"] = {"long": given} | (description.get("preset") or {})
     selector = description.get("selector")
     if isinstance(selector, dict) and selector.get("screened"):
         added["screening"] = None  # It was not stored, and every teacher had the whole guard.

@@ -26,7 +26,7 @@ _INDEPENDENT_SHARE, _MISTAKES_FROM_HOLDING_OUT = 0.75, 0.15
 REJECT = 0.05
 # A held-out answer that merely differs from the label is far more often a mistake of the
 # classifier.
-_DOUBTFUL_ODDS = 20
+_DOUBTFUL_ODDS = 10
 _FOLDS, _TUNING_FOLDS = 10, 3
 _SHUFFLES, _MOST_TO_SHUFFLE = 3, 500  # Few examples are dealt into folds several times over.
 

@@ -57,7 +57,7 @@ class DistillationConfig(Config):
         128
     """
 
-    steps: Count = 8000
+    steps: Count = 4200
     validate_every: Count = 1000
     encoder: EncoderSpec = field(
         default_factory=lambda: EncoderSpec(width=(32, 32, 48, 32), projection=64, normalize=True)
@@ -69,9 +69,9 @@ class DistillationConfig(Config):
     memory_tasks: Count = 400
     labellers: Count = 100
     anchors: Annotated[int, Meta(ge=2, le=8192)] = 1024
-    rounds: Count = 20
+    rounds: Count = 8
     images_per_round: Size | None = None
-    labellers_per_round: Count = 50
+    labellers_per_round: Count = 100
     temperature: Annotated[float, Meta(ge=1e-3, le=1e6)] = 4.0
     balance: Count = 100
     whitening: Annotated[float, Meta(ge=0, le=2)] = 0.3
@@ -81,7 +81,7 @@ class DistillationConfig(Config):
     robust_weight: NonNegative = 0.0
     eps: NonNegative = 8 / 255
     large_macs: Positive = SMALL_MACS
-    labelling_macs: Positive = 6e12
+    labelling_macs: Positive = 2e12
     training_macs: Positive | None = 7e13
     noise: NonNegative = 0.0
     max_macs: Positive | None = None
@@ -112,10 +112,22 @@ PAPER = FAST.replace(
     recovery=Recovery(GeneratorImages()),
     labelling_macs=1e15,
 )
+# Made-up images soon have no more to teach. Real ones do, and so does an attack.
+LONG: dict[str, Any] = {
+    "steps": 8000,
+    "training_macs": FAST.training_macs,
+    "rounds": 20,
+    "labellers_per_round": 50,
+    "labelling_macs": 6e12,
+}
 # Resisting an attack takes a smoother and a wider student than matching the teachers does.
-ROBUST = {"robust_weight": 9.0, "encoder.arch": "smooth-conv4", "encoder.width": (32, 64, 80, 64)}
+ROBUST: dict[str, Any] = {
+    "robust_weight": 9.0,
+    "encoder.arch": "smooth-conv4",
+    "encoder.width": (32, 64, 80, 64),
+}
 # A published student costs many times as much a step, and needs only to be adjusted.
-PUBLISHED = {
+PUBLISHED: dict[str, Any] = {
     "steps": 4000,
     "training_macs": FAST.training_macs,
     "batch": 48,

@@ -23,6 +23,7 @@ from rdfml_ext.evaluation.screening.procedure import queries_of_audit
 from rdfml_ext.inversion.sources import GivenImages
 from rdfml_ext.methods.distillation.config import (
     FAST,
+    LONG,
     PAPER,
     PUBLISHED,
     PUBLISHED_ROBUST,
@@ -81,7 +82,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
     name = "distill"
     presets: ClassVar[Mapping[str, DistillationConfig]] = {"fast": FAST, "paper": PAPER}
 
-    variants: ClassVar[Mapping[str, Any]] = {"robust": False, "published": False}
+    variants: ClassVar[Mapping[str, Any]] = {"robust": False, "published": False, "long": False}
     takes: ClassVar[Collection[str]] = (*PoolMethod.takes, "images", "student", "max_macs")
 
     def __init__(
@@ -114,15 +115,20 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
             device=device,
         )
         options = {"robust": robust, "published": self._published is not None}
+        options["long"] = bool(self._given_images())
         self._choose_config(config, options, {} if max_macs is None else {"max_macs": max_macs})
         if self.config.max_macs is not None and self._published is None:
             raise InputError("max_macs= bounds a published model, which student= must name")
 
     @classmethod
-    def variant(cls, name: str, robust: bool = False, published: bool = False) -> Mapping[str, Any]:
+    def variant(
+        cls, name: str, robust: bool = False, published: bool = False, long: bool = False
+    ) -> Mapping[str, Any]:
+        """Give the changes for a robust or a published student, or a `long` run on real images."""
+        schedule = LONG if name == "fast" and (long or robust or published) else {}
         if published:
-            return PUBLISHED_ROBUST if robust else PUBLISHED
-        return ROBUST if robust else {}
+            return schedule | (PUBLISHED_ROBUST if robust else PUBLISHED)
+        return schedule | (ROBUST if robust else {})
 
     def _given_images(self) -> list[ImageSet]:
         return [source.images for source in self._requested if isinstance(source, GivenImages)]
