@@ -32,7 +32,7 @@ def _inversion(
 ) -> Work:
     def loss(x: Tensor) -> Tensor:
         with rx.BNStatLoss(model) as stats:
-            return F.cross_entropy((run or model)(x), labels) + stats.loss()
+            return F.cross_entropy((model if run is None else run)(x), labels) + stats.loss()
 
     return network_steps.descend(loss, images)
 

@@ -1,4 +1,4 @@
-// The torch-free part of the extension: facts about the build, and process-wide switches.
+// The torch-free part of the extension: build facts, process-wide switches and fusion's reads.
 #include <pybind11/pybind11.h>
 
 #ifdef __GLIBC__
@@ -6,6 +6,7 @@
 #endif
 
 #include "cpu/isa.h"
+#include "reads.h"
 
 namespace {
 
@@ -33,6 +34,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("current_isa", [] { return static_cast<int>(rdfml::current_isa()); });
   module.def("set_isa", set_isa);
   module.def("retain_freed_memory", retain_freed_memory);
+  pybind11::class_<rdfml::Reads>(module, "Reads")
+      .def(pybind11::init<const pybind11::list&, const pybind11::module_&>())
+      .def("repeat", &rdfml::Reads::repeat);
   module.attr("compiler") = RDFML_COMPILER;
   module.attr("torch_version") = RDFML_TORCH_VERSION;
   module.attr("cuda_architectures") = RDFML_CUDA_ARCHITECTURES;

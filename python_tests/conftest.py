@@ -32,6 +32,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _fuse_tiny_tensors_too(monkeypatch):
+    """Or else most tests of a lone BatchNorm would compare PyTorch with itself."""
+    monkeypatch.setattr("rdfml_ext.fusion.scope._FEWEST_NUMBERS", 0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub"):
         hub = pytest.importorskip("huggingface_hub")

@@ -17,7 +17,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rdfml_ext as rx
-from rdfml_ext._support import torch_internals
 from rdfml_ext.fusion import cache
 from rdfml_ext.nn.cost import counting_macs
 
@@ -219,12 +218,6 @@ def test_if_preparation_fails_the_plain_model_runs_and_explain_says_why(broken, 
     model = Net()
     assert torch.equal(rx.nn.fuse(model)(x), model(x))
     assert "ZeroDivisionError" in str(rx.nn.fuse(model).explain(x))
-
-
-def test_a_torch_that_lacks_a_private_name_gets_the_plain_model(x, monkeypatch):
-    assert torch_internals.missing == []
-    monkeypatch.setattr(torch_internals, "missing", ["torch._C._gone"])
-    assert "lacks torch._C._gone" in rx.nn.fuse(Net()).explain(x).reasons[""]
 
 
 def test_the_switch_turns_off_only_the_fusion_that_was_not_asked_for(monkeypatch):

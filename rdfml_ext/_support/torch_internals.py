@@ -3,7 +3,7 @@
 Each is in all the releases that it supports.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +25,9 @@ MEMBER_TABLES = "_parameters", "_buffers", "_modules"
 WRAPPER_NAMES = "module", "_orig_mod"
 LOAD_HOOKS = "_load_state_dict_post_hooks"  # A parent runs those of its children itself.
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_COMPILER_CONTEXT = "dynamo_ctx"
+# The attributes of a module through which its call may be more than its `forward`.
+CALL_CHANGERS = *_HOOK_TABLES, CALL_OVERRIDE, _COMPILER_CONTEXT
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
 
 
@@ -54,12 +57,13 @@ def is_replica(layer: nn.Module) -> bool:
 
 def is_compiled_wrapper(layer: nn.Module) -> bool:
     """Say whether `torch.compile` returned it."""
-    return "dynamo_ctx" in vars(layer)
+    return _COMPILER_CONTEXT in vars(layer)
 
 
 # What watches or transforms the calls that are made
 
 transforms_are_active = torch._C._are_functorch_transforms_active
+any_autocast_is_on = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -91,6 +95,13 @@ def saved_tensors_are_hooked() -> bool:
 def version_of(tensor: Tensor) -> int | None:
     """How often it has been changed in place. A tensor of inference mode keeps no count."""
     return None if tensor.is_inference() else tensor._version
+
+
+def likeness_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Give a quick test of whether as many distinct tensors differ from these in values alone."""
+    return torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
 
 
 def is_on_custom_device(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 
 from rdfml_ext._support.errors import first_line
 from rdfml_ext.fusion.plan import Plan
-from rdfml_ext.fusion.reads import Reads
+from rdfml_ext.fusion.reads import Repeat
 from rdfml_ext.fusion.tracing import Invocation, trace
 
 _PLANS_PER_MODULE = 12
@@ -18,7 +18,7 @@ _UNSTABLE = "the Python values or sizes that it reads change from call to call"
 
 
 class _Entry(NamedTuple):
-    reads: Reads
+    repeat: Repeat
     with_gradients: bool
     outcome: Plan | str
 
@@ -40,6 +40,13 @@ def _history(module: nn.Module) -> _History:
     return history
 
 
+def lacks_convolutions(owner: nn.Module) -> bool:
+    """Say whether its latest plan had none, without checking that it is unchanged since."""
+    history = _histories.get(id(owner))
+    latest = history.entries[0].outcome if history and history.entries else _UNSTABLE
+    return not isinstance(latest, str) and not latest.convolves
+
+
 def plan_for(owner: nn.Module, invocation: Invocation) -> tuple[Plan | str, list[Any]]:
     """Return a plan and its inputs, or the reason why there is none. It never raises."""
     try:
@@ -51,7 +58,7 @@ def plan_for(owner: nn.Module, invocation: Invocation) -> tuple[Plan | str, list
 def _look_up(history: _History, invocation: Invocation) -> tuple[Plan | str, list[Any]]:
     with_gradients, entries = torch.is_grad_enabled(), history.entries
     for entry in entries:
-        if entry.with_gradients == with_gradients and (found := entry.reads.repeat(invocation)):
+        if entry.with_gradients == with_gradients and (found := entry.repeat(invocation)):
             history.misses = 0
             if entry is not entries[0]:
                 history.entries = entry, *(other for other in entries if other is not entry)
@@ -59,8 +66,8 @@ def _look_up(history: _History, invocation: Invocation) -> tuple[Plan | str, lis
     history.misses += 1
     if history.misses > _PATIENCE and history.misses % _RETRY_EVERY:
         return _UNSTABLE, []
-    reads, graph = trace(invocation)
+    repeat, graph = trace(invocation)
     outcome = graph if isinstance(graph, str) else Plan(graph, with_gradients)
-    history.entries = _Entry(reads, with_gradients, outcome), *entries[: _PLANS_PER_MODULE - 1]
-    found = reads.repeat(invocation)  # Another thread may have changed the model meanwhile.
+    history.entries = _Entry(repeat, with_gradients, outcome), *entries[: _PLANS_PER_MODULE - 1]
+    found = repeat(invocation)  # Another thread may have changed the model meanwhile.
     return (outcome, found) if found else (_UNSTABLE, [])

@@ -12,7 +12,9 @@ from rdfml_ext.fusion.graph import Call, Graph, Value, values_in
 from rdfml_ext.fusion.layout import Frame
 from rdfml_ext.fusion.operations import Role
 from rdfml_ext.fusion.regions import Region, Unit
+from rdfml_ext.fusion.replay import Replays
 from rdfml_ext.fusion.steps import AsItIs, Convolve, InAnyLayout, Normalise, Question, Step
+from rdfml_ext.ops._native import needs_grad
 
 _KERNELS = Role.CONVOLUTION, Role.BATCH_NORM
 _LONGEST_CHAIN = 4  # BatchNorm, an addition, an activation and pooling.
@@ -134,12 +136,16 @@ class Plan:
 
     Attributes:
         gains: Whether it has any work for our kernels.
+        convolves: Whether any of that is a convolution.
     """
 
     def __init__(self, graph: Graph, with_gradients: bool) -> None:
         self._graph = graph
         self._inputs = [(value.index, place) for value, place in graph.inputs.items()]
         self.gains = any(call.role in _KERNELS for call in graph.calls)
+        self.convolves = any(call.role is Role.CONVOLUTION for call in graph.calls)
+        self._has_hooks = any((*graph.opening, *graph.closing, *map(_is_measure, graph.calls)))
+        self._replays = Replays()
         analysis = _Analysis(graph, with_gradients)
         grouped = list(_steps(graph.calls, analysis))
         last_use = {
@@ -168,6 +174,12 @@ class Plan:
 
     def run(self, inputs: Sequence[Any], notes: list[Any] | None = None) -> Any:
         """`inputs` has each of the graph's inputs at its place."""
+        own = [inputs[place] for _, place in self._inputs]
+        if notes is not None or self._has_hooks or needs_grad(*own):
+            return self._run_steps(inputs, notes)
+        return self._replays.run(functools.partial(self._run_steps, inputs, None), own)
+
+    def _run_steps(self, inputs: Sequence[Any], notes: list[Any] | None) -> Any:
         graph = self._graph
         values = [None] * len(graph)
         for index, place in self._inputs:

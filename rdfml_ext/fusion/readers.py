@@ -1,10 +1,11 @@
-"""The steps by which a trace reads objects. None runs any code of the model's."""
+"""The steps by which a trace reads objects. None runs any code of the model's.
+
+The three commonest are also in csrc/reads.h.
+"""
 
 import enum
 from collections.abc import Callable
-from types import (
-    FunctionType,
-)
+from types import FunctionType
 from typing import Any
 
 ABSENT = enum.Enum("_Absent", "ABSENT").ABSENT  # type: ignore[attr-defined]
@@ -26,6 +27,10 @@ def inherited(kind: type, key: tuple[str, type | None]) -> Any:
 
 def own_table(owner: Any, _: None) -> Any:
     return object.__getattribute__(owner, "__dict__")
+
+
+def any_filled(table: dict[Any, Any], names: tuple[str, ...]) -> bool:
+    return any(dict.get(table, name) for name in names)
 
 
 def length(container: Any, _: None) -> int:

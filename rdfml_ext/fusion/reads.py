@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rdfml_ext.fusion import readers
+from rdfml_ext.ops._backend import extension
+
 Reader = Callable[[Any, Any], Any]
+# From a call's arguments to what each step finds, or to None if anything has changed.
+Repeat = Callable[[Any], list[Any] | None]
 
 _SCALARS = {
     *(type(None), type(...), bool, int, float, str),
@@ -27,19 +32,12 @@ def is_data(value: Any) -> bool:
     return kind in _SCALARS
 
 
-def _is_alike(value: Any, expected: Any) -> bool:
-    if type(value) is not type(expected):
-        return False
-    if isinstance(value, tuple):
-        return len(value) == len(expected) and all(map(_is_alike, value, expected))
-    return type(value) in _SCALARS and repr(value) == repr(expected)  # Zeros have signs.
-
-
 class _Step(NamedTuple):
     read: Reader
     parent: int
     key: Any
     by_type: bool
+    is_data: bool  # Then an equal value will do. Otherwise it must be the very same.
     expected: Any
 
 
@@ -75,7 +73,7 @@ class Reads:
             fixed = isinstance(value, type | ModuleType | CodeType | enum.Enum)
             by_type = not (fixed or is_data(value) or self._is_fixed(value))
             expected = type(value) if by_type else value
-            self._steps.append(_Step(reader, parent.place, key, by_type, expected))
+            self._steps.append(_Step(reader, parent.place, key, by_type, is_data(value), expected))
             self._found[name] = Found(len(self._steps), value)
         return self._found[name]
 
@@ -83,22 +81,8 @@ class Reads:
         """Return one place for a class, so that all of its instances share the steps from there."""
         return self.read(_itself, Found(0, None), fixed)
 
-    def finish(self) -> None:
-        """Let go of the model."""
+    def finish(self) -> Repeat:
+        """Let go of the model, and give the function that takes the steps again."""
         self._found.clear()
-
-    def repeat(self, root: Any) -> list[Any] | None:
-        """Return what each step finds from `root`, or None if anything has changed."""
-        found = [root]
-        for read, parent, key, by_type, expected in self._steps:
-            try:
-                value = read(found[parent], key)
-            except LookupError:
-                return None
-            if by_type:
-                if type(value) is not expected:
-                    return None
-            elif value is not expected and not _is_alike(value, expected):
-                return None
-            found.append(value)
-        return found
+        assert extension is not None
+        return extension.Reads(self._steps, readers).repeat

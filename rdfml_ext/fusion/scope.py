@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rdfml_ext._support import torch_internals
 from rdfml_ext._support.devices import device_of
-from rdfml_ext.fusion.cache import plan_for
+from rdfml_ext.fusion.cache import lacks_convolutions, plan_for
 from rdfml_ext.fusion.explanation import Explanation
 from rdfml_ext.fusion.plan import Plan
 from rdfml_ext.fusion.tracing import Interception, Invocation, is_compiled
@@ -22,6 +22,9 @@ from rdfml_ext.fusion.vetting import transparent
 from rdfml_ext.ops._backend import kernels_are_usable
 
 SWITCH = "RDFML_AUTO_FUSE"
+# On fewer numbers, PyTorch's own BatchNorm is done before our kernel is reached.
+_FEWEST_NUMBERS = 1 << 15
+_TOO_SMALL = "it has no convolution, and its input is too small to gain"
 
 
 class _Thread(threading.local):
@@ -72,10 +75,15 @@ def run_plan(plan: Plan, inputs: list[Any]) -> Any:
     return output
 
 
-def _attempt(owner: nn.Module, invocation: Invocation, as_written: Callable[..., Any]) -> Any:
+def _attempt(
+    owner: nn.Module, invocation: Invocation, as_written: Callable[..., Any], is_tiny: bool = False
+) -> Any:
     plan, inputs = plan_for(owner, invocation)
     if isinstance(plan, str):
         _leave(owner, plan)
+    elif plan.gains and is_tiny and not plan.convolves:
+        _leave(owner, _TOO_SMALL)
+        return invocation.callee(*invocation.args, **invocation.kwargs)
     elif plan.gains:
         return run_plan(plan, inputs)
     return as_written(*invocation.args, **invocation.kwargs)
@@ -198,7 +206,12 @@ def run_fused(
     """Call a module, or a method of one."""
     owner = callee if isinstance(callee, nn.Module) else callee.__self__
     x = _first_tensor(args, kwargs)
-    if reason := _obstacle(x) or (None if _is_finite(x) else "its input holds NaN or infinity"):
+    is_tiny = x is not None and x.numel() < _FEWEST_NUMBERS
+    if is_tiny and lacks_convolutions(owner):
+        reason: str | None = _TOO_SMALL
+    else:
+        reason = _obstacle(x) or (None if _is_finite(x) else "its input holds NaN or infinity")
+    if reason:
         if explanation is not None:
             explanation.note_reason(owner, reason)
         return callee(*args, **kwargs)
@@ -210,7 +223,7 @@ def run_fused(
         else:
             return _by_parts(owner, owner, *args, **kwargs)
         by_parts = functools.partial(_by_parts, owner, as_written)
-        return _attempt(owner, Invocation(callee, args, kwargs), by_parts)
+        return _attempt(owner, Invocation(callee, args, kwargs), by_parts, is_tiny)
 
 
 def fuses_unasked(x: Tensor | None) -> bool:

@@ -7,9 +7,10 @@ from torch import nn
 
 from rdfml_ext._support import torch_internals
 from rdfml_ext._support.errors import first_line
+from rdfml_ext.fusion import readers
 from rdfml_ext.fusion.graph import Graph
 from rdfml_ext.fusion.hooks import MomentsHook, PassHook
-from rdfml_ext.fusion.reads import Found, Reads, is_data
+from rdfml_ext.fusion.reads import Found, Reads, Repeat, is_data
 from rdfml_ext.fusion.sandbox import Sandbox
 from rdfml_ext.fusion.symbols import Recorder, Symbol, UntraceableError, refuse
 from rdfml_ext.fusion.vetting import is_fixed
@@ -75,7 +76,10 @@ class _Tracer:
         self, layer: Found, args: tuple[Any, ...], kwargs: dict[str, Any], outermost: bool = False
     ) -> Any:
         """Call a module as `nn.Module.__call__` does. A hook is traced like any other code."""
-        extras = self.read(_extras, layer).value
+        table = self.read(readers.own_table, layer)
+        is_marked = self.read(readers.any_filled, table, torch_internals.CALL_CHANGERS).value
+        may_differ = is_marked or isinstance(layer.value, nn.DataParallel | torch.jit.ScriptModule)
+        extras = self.read(_extras, layer).value if may_differ else ""
         if extras not in ("", "hooks"):
             refuse(f"calls a {type(layer.value).__name__} that {extras}")
         forward = self.sandbox.attribute(layer, "forward")
@@ -130,14 +134,14 @@ def _check_output(item: Any) -> None:
         refuse("returns something other than tensors and constants")
 
 
-def trace(invocation: Invocation) -> tuple[Reads, Graph | str]:
-    """A graph or the reason why there is none, and what must stay the same for that to hold."""
+def trace(invocation: Invocation) -> tuple[Repeat, Graph | str]:
+    """Give a check that the model is unchanged, and its graph or the reason why it has none."""
     reads = Reads(is_fixed)
+    outcome: Graph | str
     try:
-        return reads, _Tracer(reads).trace(invocation)
+        outcome = _Tracer(reads).trace(invocation)
     except UntraceableError as error:
-        return reads, f"it {error}"
+        outcome = f"it {error}"
     except Exception as error:  # If the fault is the model's, its own code will now raise it.
-        return reads, f"tracing it raised {type(error).__name__}: {first_line(error)}"
-    finally:
-        reads.finish()
+        outcome = f"tracing it raised {type(error).__name__}: {first_line(error)}"
+    return reads.finish(), outcome

@@ -83,8 +83,10 @@ def _kernel_for(
         return otherwise
     if groups > 1:
         return conv_kernels.DEPTHWISE if groups == out_channels and in_channels == 1 else otherwise
-    if in_channels <= _STEM_CHANNELS:
-        return conv_kernels.STEM if for_gradient else otherwise
+    if same and in_channels <= THIN_CHANNELS:  # It gives the same bits as for a gradient.
+        return otherwise
+    if in_channels <= _STEM_CHANNELS and for_gradient:
+        return conv_kernels.STEM
     if tiles and in_channels % 16 == out_channels % 16 == 0 and min(weight[:2]) >= 32:
         return conv_kernels.WINOGRAD if _is_narrow(weight, 64) else conv_kernels.WIDE_WINOGRAD
     return conv_kernels.DIRECT

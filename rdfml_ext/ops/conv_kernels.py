@@ -132,9 +132,10 @@ class _Direct(_General):
 
 
 class _Stem(_General):
-    """Only the image's gradient, where PyTorch wastes most of each vector on three channels."""
+    """For the image's gradient, where PyTorch wastes most of each vector on three channels."""
 
-    forward = Kernel.forward
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+        return DIRECT.forward(x, weight, bias, geometry)
 
 
 class _WideWinograd(_General):
