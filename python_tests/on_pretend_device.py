@@ -41,7 +41,7 @@ def trains_and_resumes(name, pool_folder, out):
 
 def runs_without_float64(pool_folder):
     pool, data = _inputs(pool_folder)
-    task = {"ways": 2, "shots": 2, "queries": 2, "episodes": 1}
+    task = {"ways": 2, "shots": 2, "queries": 2, "episodes": 1, "allow_seen": True}
     with pretend_device(like_mps=True) as device:
         for name in KINDS:
             changes = {} if name in ("frozen", "average", "random") else {"steps": 1}

@@ -76,9 +76,13 @@ def test_hardening_keeps_attacked_images_near_their_targets(pool, data):
         def error(x):
             return (encoder.project(x) - targets).square().mean()
 
-        return error(ascend(error, images, images, steps=8, step_size=0.025, eps=0.1)).item()
+        attacked = ascend(error, images, images, steps=8, step_size=0.025, eps=0.1)
+        return error(attacked).item(), (error(attacked) - error(images)).item()
 
-    assert attacked_error(robust=True) < 0.75 * attacked_error(robust=False)
+    # Half of the error is there with no attack, since this student is so small.
+    (hardened, hardened_rise), (natural, natural_rise) = map(attacked_error, (True, False))
+    assert hardened < natural
+    assert hardened_rise < 0.6 * natural_rise
 
 
 def test_it_resumes_exactly(pool, data):

@@ -61,7 +61,9 @@ def test_the_head_is_meta_learned_and_serves_any_number_of_ways(learner, pool, d
     encoder.task_head.bias.data[1] = 1e4
     for ways in 2, 6:
         images = torch.rand(2 * ways, 3, 16, 16)
-        classifier = rx.FewShotClassifier(encoder).fit(images, torch.arange(2 * ways) % ways)
+        classifier = rx.FewShotClassifier(encoder, learner).fit(
+            images, torch.arange(2 * ways) % ways
+        )
         assert set(classifier.predict(images)) == {1}
         assert rx.evaluate(encoder, data.test, ways=ways, episodes=2).mean == pytest.approx(
             100 / ways

@@ -16,7 +16,7 @@ WRITING = "pathlib:Path.replace"
     ("name", "function", "call"),
     [
         ("teapot", INVERTING, 1),
-        ("teapot", INVERTING, 6),
+        ("teapot", INVERTING, 4),
         ("distill", INVERTING, 6),
         ("distill", "rdfml_ext.methods.distillation.feature_space:FeatureSpace.locate", 2),
         *((name, UPDATING, 4) for name in ("teapot", "distill", "resistance", "purer", "dro")),

@@ -60,7 +60,8 @@ class _Forwarded:
     """
 
     def __init__(self, name: str, always: bool) -> None:
-        self._name, self._always, self._standard = name, always, getattr(nn.Module, name)
+        self._name, self._always = name, always
+        self._standard: Any = vars(nn.Module)[name]
 
     def __get__(self, view: Any, owner: type | None = None) -> Any:
         if view is None:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from rdfml_ext.fusion import patterns
 from rdfml_ext.fusion.averages import with_expanded_gradient
 from rdfml_ext.fusion.graph import Call, Graph, Value, values_in
@@ -174,7 +176,8 @@ class Plan:
 
     def run(self, inputs: Sequence[Any], notes: list[Any] | None = None) -> Any:
         """`inputs` has each of the graph's inputs at its place."""
-        own = [inputs[place] for _, place in self._inputs]
+        # Besides tensors there are only hooks, and a stored network's device, which is its input's.
+        own = [x for _, place in self._inputs if isinstance(x := inputs[place], Tensor)]
         if notes is not None or self._has_hooks or needs_grad(*own):
             return self._run_steps(inputs, notes)
         return self._replays.run(functools.partial(self._run_steps, inputs, None), own)

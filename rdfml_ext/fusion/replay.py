@@ -56,7 +56,7 @@ class _Recording(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        made = result if type(result) in (tuple, list) else (result,)
+        made = result if isinstance(result, tuple | list) else (result,)
         if result is None or any(isinstance(item, Tensor) for item in made):
             args, kwargs = self._encode((tuple(args), kwargs or {}))
             places = [(place, arg.index) for place, arg in enumerate(args) if type(arg) is Value]

@@ -144,7 +144,7 @@ def _contents(norm: BatchNorm) -> list[bytes]:
     return [
         ctypes.string_at(t.data_ptr(), t.nbytes)
         for t in tensors
-        if type(t) in (Tensor, Parameter) and t.is_cpu and t.is_contiguous()  # type: ignore[union-attr]
+        if type(t) in (Tensor, Parameter) and t.is_cpu and t.is_contiguous()
     ]
 
 

@@ -263,7 +263,7 @@ def norm_act(
         z = F.avg_pool2d(z, 2)
     elif tail.window > 1:
         z = F.max_pool2d(z, tail.window, 2, tail.padding)
-    return z.to(x.dtype), stats.double()
+    return z.to(x.dtype), stats.to(widest_float(x.device))
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None, upsample: bool = False) -> Tensor:

@@ -54,6 +54,7 @@ _FEWEST_OTHERS = 3
 # For small and large models: the images of a probe, and the shift above which a trigger is
 # suspected.
 _PROBES = {True: (32, 0.62), False: (12, 2.0)}
+_TIMES_THE_CALM = 3.0  # Or this many times the lower quartile of small models, on softened images.
 
 
 class _Findings(NamedTuple):
@@ -63,6 +64,7 @@ class _Findings(NamedTuple):
     rows: Tensor  # those that it answered
     untrained: bool = False
     suspect: bool = False
+    soft_shift: float = 0.0  # Of a small model, where the images are made up.
 
 
 def natural_images(data: ImageSet | None, size: int, count: int = _FOR_GUARDS) -> Tensor:
@@ -122,7 +124,8 @@ def audit(
         data = data.subset(classes.tolist(), _LABELLED // len(classes))
         pixels = data.load(torch.arange(len(data)), min(_side(pool, data), _LARGEST_SIDE))
         labels = data.targets
-    auditor = _Auditor(pool, pixels, labels, seed, resolve_device(device), answers or AnswerLog())
+    log = answers or AnswerLog()
+    auditor = _Auditor(pool, pixels, labels, data is None, seed, resolve_device(device), log)
     return Audit(sorted(auditor.verdicts(), key=lambda verdict: -verdict.score))
 
 
@@ -132,11 +135,12 @@ class _Auditor:
         pool: ModelPool,
         images: Tensor,
         labels: Tensor | None,
+        made_up: bool,
         seed: int,
         device: torch.device,
         answers: AnswerLog,
     ) -> None:
-        self.pool, self.images, self.labels = pool, images, labels
+        self.pool, self.images, self.labels, self.made_up = pool, images, labels, made_up
         self.seed, self.device, self.answers = seed, device, answers
         self.found = self._examine_all()
         self.blank = [self._untrained_network(number) for number in range(_UNTRAINED_NETWORKS)]
@@ -156,10 +160,11 @@ class _Auditor:
                 self._judge_by_gains(self.labels, black_boxes)
             if len(self.faults) == len(self.pool):
                 self._spare_the_best(self.labels)
-        for index, (teacher, own) in enumerate(zip(self.pool, self.found, strict=True)):
+        suspects = self._suspects()
+        for index, teacher in enumerate(self.pool):
             trusted = index not in self.faults
             reason = self.faults.get(index) or self.reasons.get(index, "nothing speaks against it")
-            trigger = "blended" if trusted and own.suspect else None
+            trigger = "blended" if trusted and index in suspects else None
             reason += ". It reacts to faint noise as a backdoored model does" * bool(trigger)
             yield Verdict(index, teacher.name, self.scores[index], trusted, reason, trigger)
 
@@ -202,7 +207,11 @@ class _Auditor:
             )
             features = torch.cat([run(part.to(self.device)) for part in parts]).float().cpu()
             suspect = signs.noise_shift(whole, probed.to(self.device)) > most
-        return features, torch.arange(len(features)), signs.is_untrained(model.model), suspect
+            soft_shift = 0.0
+            if self.made_up and self._is_small(index):
+                soft_shift = signs.noise_shift(whole, signs.softened(probed).to(self.device))
+        rows = torch.arange(len(features))
+        return features, rows, signs.is_untrained(model.model), suspect, soft_shift
 
     def _ask(self, index: int) -> tuple[Any, ...]:
         count = 0 if self.labels is None else queries_of_audit(self.pool[index].max_queries)
@@ -223,6 +232,17 @@ class _Auditor:
         return gram(self.found[index].features)
 
     # Judging them
+
+    def _suspects(self) -> set[int]:
+        """Find the models that may have a blended trigger.
+
+        To a model of a distant domain, made-up images can look like its trigger already, so noise
+        adds little. Softened ones do not, but on those only the other models give a scale.
+        """
+        trusted = {i: own for i, own in enumerate(self.found) if i not in self.faults}
+        shifts = sorted(own.soft_shift for own in trusted.values() if own.soft_shift)
+        most = _TIMES_THE_CALM * shifts[len(shifts) // 4] if shifts else math.inf
+        return {index for index, own in trusted.items() if own.suspect or own.soft_shift > most}
 
     def _judge_by_agreement(self) -> None:
         """Set aside small models that, unlike the rest, see as an untrained network does."""

@@ -29,6 +29,12 @@ def is_untrained(model: nn.Module) -> bool:
     return tested
 
 
+def softened(images: Tensor) -> Tensor:
+    """Blur images to a quarter of their resolution, and halve their contrast."""
+    coarse = F.adaptive_avg_pool2d(images, max(1, images.shape[-1] // 4))
+    return 0.25 + 0.5 * F.interpolate(coarse, images.shape[2:], mode="bicubic").clamp(0, 1)
+
+
 @torch.no_grad()
 def noise_shift(features: Callable[[Tensor], Tensor], images: Tensor) -> float:
     """Measure how far faint noise moves the mean feature, in units of the features' own spread.

@@ -93,7 +93,8 @@ class FeatureSpace:
             mean, scale, axes = (self.decoders[teacher][key] for key in ("mean", "scale", "axes"))
             standard = (torch.cat(list(respond(teacher)), 1) - mean) * scale
             moments, normal = moments.addmm(standard, axes.T), normal.addmm(axes, axes.T)
-        return moments @ torch.linalg.pinv(normal, rtol=1e-5, hermitian=True)
+        inverse = torch.linalg.pinv(normal.cpu(), rtol=1e-5, hermitian=True)  # It needs float64.
+        return moments @ inverse.to(self.device)
 
     def state_dict(self) -> dict[Any, Any]:
         return self.decoders

@@ -159,8 +159,10 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
 
     def _recovery_helps(self) -> bool:
         judges = self.labellers.small[:: -(-len(self.labellers.small) // _JUDGES) or 1]
+        if not judges or self.config.robust_weight > 0:  # A robust run is long, and they are cheap.
+            return bool(judges)
         models = [self.pool.load(index, self.device) for index in judges]
-        return bool(judges) and not ranks.on_first_rank(lambda: shapes_suit(models, self.device))
+        return not ranks.on_first_rank(lambda: shapes_suit(models, self.device))
 
     def _new_student(self) -> Encoder:
         if (model := self._published) is None:
