@@ -8,6 +8,7 @@ from torch import nn
 
 import rdfml_ext as rx
 from rdfml_ext.inversion import GeneratorImages, PyramidImages, Recovery, critics, graphs
+from rdfml_ext.inversion.inverter import KeptInverters
 
 
 @pytest.mark.parametrize(
@@ -79,6 +80,21 @@ def test_a_cuda_graph_reaches_the_loss_of_eager_steps(pool):
     eager.run()
     graphed.run(cuda_graph=True)
     torch.testing.assert_close(graphed.best_loss, eager.best_loss, rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("images", [PyramidImages(5), GeneratorImages(5, width=4)])
+def test_a_kept_inverter_does_anothers_work_as_that_would(images, pool, device):
+    recovery, kept = Recovery(images, per_class=2), KeptInverters()
+    first, second, fresh = (
+        recovery.prepare(pool, jobs, 16, device, "float32")
+        for jobs in ([(0, 0), (1, 1)], [(2, 2), (3, 3)], [(2, 2), (3, 3)])
+    )
+    kept.stand_in(first).run(cuda_graph=True)
+    assert kept.stand_in(second) is first
+    gap = (first.run(cuda_graph=True) - fresh.run()).abs().mean()
+    assert gap <= (0 if device.type == "cpu" else 0.01)  # cuDNN's sums have no fixed order.
+    other = recovery.prepare(pool, [(0, 0), (1, 1), (2, 2)], 16, device, "float32")
+    assert kept.stand_in(other) is other
 
 
 def test_tasks_inverted_together_end_as_they_do_alone(pool, device):

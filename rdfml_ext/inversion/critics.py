@@ -1,5 +1,6 @@
 """How well images suit the teachers that they are recovered from."""
 
+import itertools
 import math
 import operator
 import warnings
@@ -129,15 +130,26 @@ class Stacked:
                 scale, shift, mean, var = (
                     joined(f"{name}.bn.{key}") for key in BatchNorm._fields[:4]
                 )
-                mean = mean - joined(
-                    f"{name}.conv.bias"
-                )  # cuDNN would add it in a pass of its own.
+                # cuDNN would add the bias in a pass of its own.
+                mean = mean - joined(f"{name}.conv.bias")
                 norm = BatchNorm(scale, shift, mean, var, eps=block.bn.eps)
                 limits = [g.limit(f"{name}.conv") for g in guards if f"{name}.conv" in g.layers]
                 limit, targets = torch.cat(limits) if limits else None, torch.stack([mean, var])
                 self.blocks.append((limit, weight, norm, targets))
         self.weight = joined("classifier.weight").unflatten(0, (self.count, -1)).mT
         self.bias = joined("classifier.bias").view(self.count, 1, -1)
+
+    def tensors(self) -> list[Tensor]:
+        """List all that it reads."""
+        layers = (
+            (limit, weight, *norm[:4], targets) for limit, weight, norm, targets in self.blocks
+        )
+        own = self.mean, self.std, *self.filter, *itertools.chain(*layers), self.weight, self.bias
+        return [tensor for tensor in own if tensor is not None]
+
+    def constants(self) -> tuple[Any, ...]:
+        blocks = ((limit is None, norm.eps) for limit, _, norm, _ in self.blocks)
+        return self.preprocess.size, self.preprocess.bgr, *blocks
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         x = resize(images.flatten(0, 1), self.preprocess.size).unflatten(0, images.shape[:2])

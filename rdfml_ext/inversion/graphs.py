@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import torch
 
+Step = Callable[[], None]
+
 WARM_UP = 3  # Eager steps before capture, in which libraries pick and allocate their plans.
 
 
-def _waits_for_the_device(step: Callable[[], None]) -> bool:
+def _waits_for_the_device(step: Step) -> bool:
     """Runs the step once, whatever the answer."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
@@ -21,8 +23,8 @@ def _waits_for_the_device(step: Callable[[], None]) -> bool:
     return any("synchronizing CUDA operation" in str(warning.message) for warning in caught)
 
 
-def repeat_as_graph(step: Callable[[], None], times: int, device: torch.device) -> None:
-    """`step` keeps its state on the device, and changes it in place.
+def repeat_as_graph(step: Step, times: int, device: torch.device) -> Step:
+    """Repeat `step`, which keeps its state on the device and changes it in place; give its replay.
 
     A step that waits for the device cannot be captured, and is run in the plain way. That is found
     out beforehand, since a capture that fails leaves the process unfit to go on under torch 2.11.
@@ -49,3 +51,4 @@ def repeat_as_graph(step: Callable[[], None], times: int, device: torch.device) 
             for _ in range(times - WARM_UP):
                 repeat()
         torch.cuda.current_stream().wait_stream(side)
+    return repeat

@@ -1,15 +1,15 @@
 """The inner loop of recovery."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rdfml_ext._support.devices import Precision, autocast
-from rdfml_ext.inversion.critics import Critic
-from rdfml_ext.inversion.graphs import WARM_UP, repeat_as_graph
-from rdfml_ext.inversion.images import ImageModel, side_by_side
+from rdfml_ext.inversion.critics import Critic, Stacked
+from rdfml_ext.inversion.graphs import WARM_UP, Step, repeat_as_graph
+from rdfml_ext.inversion.images import GeneratorImages, ImageModel, PyramidImages, side_by_side
 from rdfml_ext.nn.augment import Jitter
 
 # A BN loss that starts above this, about a Conv4's on noise, is scaled down to it. A published
@@ -47,7 +47,8 @@ class Inverter:
         """`targets` is (T, N); `jitter` has shape (steps, T, N or 1); both are on the device."""
         self.critic, self.targets, self.jitter = critic, targets, jitter
         self.images = side_by_side(image_models)
-        self.bn_weight, self.precision = bn_weight, precision
+        self.bn_weight, self.precision, self.settings = bn_weight, precision, settings
+        self._replay: Step | None = None
         device, size = targets.device, jitter.rows.shape[-1]
         self.optimizer = torch.optim.Adam(
             self.images.parameters(),
@@ -85,9 +86,47 @@ class Inverter:
 
     def run(self, cuda_graph: bool = False) -> Tensor:
         steps = len(self.jitter.rows)
-        if cuda_graph and self.targets.is_cuda and steps > WARM_UP:
-            repeat_as_graph(self.step, steps, self.targets.device)
+        if self._replay is None and cuda_graph and self.targets.is_cuda and steps > WARM_UP:
+            self._replay = repeat_as_graph(self.step, steps, self.targets.device)
         else:
             for _ in range(steps):
-                self.step()
+                (self._replay or self.step)()
         return self.best
+
+    def _state(self) -> list[Tensor]:
+        assert isinstance(self.critic, Stacked)
+        images = *self.images.parameters(), *self.images.buffers()
+        progress = self.best, self.best_loss, self.first_bn, self.clock
+        task = self.targets, self.jitter.rows, self.jitter.columns
+        return [*self.critic.tensors(), *images, *task, *progress]
+
+    def shape(self) -> Hashable | None:
+        """Give all that its step rests on but values, or None if it runs code of the user's."""
+        is_ours = type(self.settings) in (PyramidImages, GeneratorImages)
+        if not (is_ours and isinstance(self.critic, Stacked)):
+            return None
+        tensors = ((tensor.shape, tensor.dtype, tensor.device) for tensor in self._state())
+        return self.settings, self.bn_weight, self.precision, self.critic.constants(), *tensors
+
+    @torch.no_grad()
+    def take_over(self, other: "Inverter") -> None:
+        """Start the work of a new inverter of the same shape, in the tensors that are captured."""
+        for own, given in zip(self._state(), other._state(), strict=True):
+            own.copy_(given)
+        for moments in self.optimizer.state.values():
+            for tensor in moments.values():
+                tensor.zero_()
+
+
+class KeptInverters:
+    """The first inverter of each shape. Later ones borrow it, and so its CUDA graph."""
+
+    def __init__(self) -> None:
+        self._by_shape: dict[Hashable, Inverter] = {}
+
+    def stand_in(self, inverter: Inverter) -> Inverter:
+        if (shape := inverter.shape()) is None:
+            return inverter
+        if (kept := self._by_shape.setdefault(shape, inverter)) is not inverter:
+            kept.take_over(inverter)
+        return kept

@@ -18,7 +18,7 @@ from rdfml_ext.data import ImageSet
 from rdfml_ext.data.images import to_bytes
 from rdfml_ext.inversion import critics
 from rdfml_ext.inversion.images import ImageModel, PyramidImages
-from rdfml_ext.inversion.inverter import Inverter
+from rdfml_ext.inversion.inverter import Inverter, KeptInverters
 from rdfml_ext.nn.augment import Jitter
 from rdfml_ext.pool import ModelPool
 from rdfml_ext.pool.pool import require_logits
@@ -92,13 +92,15 @@ class Recovery(Settings):
         seed: int,
         device: torch.device,
         precision: Precision = "auto",
+        kept: KeptInverters | None = None,
     ) -> list[RecoveredTask]:
         """Recover one task from each of `teachers`.
 
-        Ranks share the work, and all get every task.
+        Ranks share the work, and all get every task. Calls that share `kept` capture one CUDA graph
+        for each shape of stacked teachers between them.
         """
         jobs = [(teacher, derive_seed(seed, slot)) for slot, teacher in enumerate(teachers)]
-        return self._run(pool, jobs, size, device, precision)
+        return self._run(pool, jobs, size, device, precision, kept or KeptInverters())
 
     def _at_once(self, size: int, device: torch.device) -> int:
         if device.type == "cpu":
@@ -113,6 +115,7 @@ class Recovery(Settings):
         size: int,
         device: torch.device,
         precision: Precision,
+        kept: KeptInverters,
     ) -> list[RecoveredTask]:
         def work(mine: Sequence[tuple[int, int]]) -> Iterator[RecoveredTask]:
             at_once = self._at_once(size, device)
@@ -120,7 +123,7 @@ class Recovery(Settings):
                 group = mine[start : start + at_once]
                 alike = critics.can_stack([pool.load(teacher, device) for teacher, _ in group])
                 for together in [group] if alike else [[job] for job in group]:
-                    yield from self._recover(pool, together, size, device, precision)
+                    yield from self._recover(pool, together, size, device, precision, kept)
 
         return ranks.share_out(jobs, work)
 
@@ -174,11 +177,13 @@ class Recovery(Settings):
         size: int,
         device: torch.device,
         precision: Precision,
+        kept: KeptInverters,
     ) -> list[RecoveredTask]:
         runs = []
         for for_support in (True, False) if self.support else (False,):
             with torch.inference_mode(False):
                 inverter = self.prepare(pool, jobs, size, device, precision, for_support)
+                inverter = kept.stand_in(inverter) if self.cuda_graph else inverter
                 found = to_bytes(inverter.run(self.cuda_graph)).cpu()
             for (teacher, _), loss in zip(jobs, inverter.best_loss.cpu(), strict=True):
                 if not loss.isfinite():
@@ -216,12 +221,12 @@ def recover_images(
         derive_seed(derive_seed(seed, "recover", t - t % group), t % group)
         for t in range(len(pool))
     )
-    jobs = list(enumerate(seeds))
+    jobs, kept = list(enumerate(seeds)), KeptInverters()
     for start in progress_bar(range(0, len(pool), step), "recovering"):
         part = jobs[start : start + step]
 
         def recover(part: list[tuple[int, int]] = part) -> list[dict[str, Any]]:
-            return list(map(vars, recovery._run(pool, part, size, device, precision)))
+            return list(map(vars, recovery._run(pool, part, size, device, precision, kept)))
 
         teachers = [pool[teacher].identity for teacher, _ in part]
         found = remembered(recover, "recovered", teachers, part, recovery, size, precision)

@@ -10,6 +10,7 @@ from rdfml_ext._support.devices import Device
 from rdfml_ext._support.seeds import derive_seed
 from rdfml_ext.evaluation.clean import episodic_accuracy, task_shape
 from rdfml_ext.inversion import RecoveredTask, Recovery
+from rdfml_ext.inversion.inverter import KeptInverters
 from rdfml_ext.learners import Head
 from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.methods.defence import Defence
@@ -65,6 +66,7 @@ class PoolMethod(Method[C]):
     ) -> None:
         super().__init__(val=val, config=config, student=student, seed=seed, device=device)
         self.pool, self.defence = pool, Defence(pool, select, screening, val is not None)
+        self._inverters = KeptInverters()
 
     def prepare(self) -> None:
         if not self._prepared:
@@ -128,7 +130,8 @@ class PoolMethod(Method[C]):
     def recover(self, recovery: Recovery, teachers: Sequence[int]) -> list[RecoveredTask]:
         """Recover one task of images from each of `teachers`, at the encoder's input size."""
         seed, size = derive_seed(self.seed, "recover", self.steps_done), self.encoder.input_size
-        return recovery(self.pool, teachers, size, seed, self.device, self.config.precision)
+        precision = self.config.precision
+        return recovery(self.pool, teachers, size, seed, self.device, precision, self._inverters)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | self.defence.describe(self.selector)
