@@ -102,10 +102,13 @@ template <bool InPlace>
 Tensor conv_norm_act(const Tensor& x, const Tensor& weight, Optional bias, int64_t stride,
                      int64_t top, int64_t left, int64_t height, int64_t width, int64_t algorithm,
                      Optional residual, Optional gain, Optional shift, const Tensor& mean,
-                     const Tensor& var, double eps, double slope, double cap, bool smooth) {
+                     const Tensor& var, double eps, double slope, double cap, int64_t swish) {
   require(algorithm == kDirect || algorithm == kDepthwise, "this algorithm has no epilogue");
   Call call(x);
-  Epilogue epilogue{nullptr, nullptr, {static_cast<float>(slope), static_cast<float>(cap)}, smooth};
+  Epilogue epilogue{nullptr,
+                    nullptr,
+                    {static_cast<float>(slope), static_cast<float>(cap)},
+                    static_cast<Swish>(swish)};
   const auto prepare = [&](const ImageShape& out) {
     const auto per_channel = [&](const Optional& tensor) {
       return tensor ? call.read(*tensor, {out.channels}, ScalarType::Float) : nullptr;
@@ -132,12 +135,12 @@ Tensor conv_norm_act(const Tensor& x, const Tensor& weight, Optional bias, int64
 void conv_norm_act_into(const Tensor& x, const Tensor& weight, Optional bias, int64_t stride,
                         int64_t top, int64_t left, int64_t height, int64_t width, int64_t algorithm,
                         Tensor residual, Optional gain, Optional shift, const Tensor& mean,
-                        const Tensor& var, double eps, double slope, double cap, bool smooth) {
+                        const Tensor& var, double eps, double slope, double cap, int64_t swish) {
   const ImageShape kernel = image_shape(weight);
   require(kernel.channels * kernel.height * kernel.width <= kMostProductsInPlace,
           "the sums are too long to work in place");
   conv_norm_act<true>(x, weight, bias, stride, top, left, height, width, algorithm, residual, gain,
-                      shift, mean, var, eps, slope, cap, smooth);
+                      shift, mean, var, eps, slope, cap, swish);
 }
 
 Tensor wide_winograd_weight_grad(const Tensor& x, const Tensor& grad_y) {

@@ -8,16 +8,16 @@ namespace {
 using Optional = std::optional<Tensor>;
 
 NormActLayer layer_of(DType dtype, const ImageShape& in, double slope, double cap, int64_t window,
-                      int64_t padding, bool smooth, bool average) {
+                      int64_t padding, int64_t swish, bool average) {
   require(window >= 1 && window <= 3 && padding >= 0 && 2 * padding < window,
           "the window's size must be 1 to 3, and its padding less than half of that");
   require(lesser(in.height, in.width) >= greater(1, window - 2 * padding),
           "the input is smaller than the window");
-  require(average ? window == 2 && padding == 0 : !smooth || window == 1,
-          "averages are of 2x2 windows, and no maximum follows SiLU");
+  require(average ? window == 2 && padding == 0 : !swish || window == 1,
+          "averages are of 2x2 windows, and no maximum follows a swish");
   const Pooling pool{static_cast<int>(window), static_cast<int>(padding)};
   const ImageShape out{in.batch, pool.side(in.height), pool.side(in.width), in.channels};
-  return {dtype, in, out, pool, slope, cap, smooth, average};
+  return {dtype, in, out, pool, slope, cap, static_cast<Swish>(swish), average};
 }
 
 // y, the codes, the table and the moments. What was not asked for is empty.
@@ -25,17 +25,17 @@ NormActLayer layer_of(DType dtype, const ImageShape& in, double slope, double ca
 std::tuple<Tensor, Tensor, Tensor, Tensor> norm_act(
     const Tensor& x, Optional residual, Optional weight, Optional bias, Optional running_mean,
     Optional running_var, bool training, double momentum, double eps, double slope, double cap,
-    int64_t window, int64_t padding, bool smooth, bool average, bool with_codes, bool with_stats,
+    int64_t window, int64_t padding, int64_t swish, bool average, bool with_codes, bool with_stats,
     Optional into) {
   Call call(x);
   const NormActLayer layer =
-      layer_of(dtype_of(x), image_shape(x), slope, cap, window, padding, smooth, average);
+      layer_of(dtype_of(x), image_shape(x), slope, cap, window, padding, swish, average);
   const ScalarType type = x.scalar_type(), acc = acc_type(x);
   const int64_t channels = layer.in.channels;
   require(running_mean.has_value() == running_var.has_value() && (training || running_mean),
           "the running mean and variance go together, and are needed outside training");
-  require(!(smooth || average) || !(residual || with_codes),
-          "SiLU and averages take no residual, and have no codes");
+  require(!(swish || average) || !(residual || with_codes),
+          "swishes and averages take no residual, and have no codes");
   const auto per_channel = [&](const Optional& tensor) {
     return tensor ? call.read(*tensor, {channels}, acc) : nullptr;
   };
@@ -67,15 +67,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> norm_act(
 std::tuple<Tensor, Tensor, Tensor> norm_act_backward(
     const Tensor& grad_y, Optional codes, const Tensor& table, Optional x, Optional stats,
     Optional grad_stats, int64_t height, int64_t width, bool training, double slope, double cap,
-    int64_t window, int64_t padding, bool smooth, bool average, bool for_x, bool for_residual,
+    int64_t window, int64_t padding, int64_t swish, bool average, bool for_x, bool for_residual,
     bool for_affine, Optional into) {
   Call call(grad_y);
   const ImageShape out = image_shape(grad_y), in{out.batch, height, width, out.channels};
   const NormActLayer layer =
-      layer_of(dtype_of(grad_y), in, slope, cap, window, padding, smooth, average);
+      layer_of(dtype_of(grad_y), in, slope, cap, window, padding, swish, average);
   const ScalarType type = grad_y.scalar_type(), acc = acc_type(grad_y);
-  require(smooth || average ? x && !codes : codes || !layer.pool.active(),
-          "SiLU and averages need x and no codes, and max-pooling needs its codes");
+  require(swish || average ? x && !codes : codes || !layer.pool.active(),
+          "swishes and averages need x and no codes, and max-pooling needs its codes");
   require(!(training || grad_stats) || (x && stats), "the moments' gradient needs x and stats");
   require(!for_affine || x, "the weight's gradient needs x");
   const auto moments = [&](const Optional& tensor) {

@@ -12,13 +12,13 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
   m.def(
       "norm_act(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, bool training, float momentum, "
-      "float eps, float slope, float cap, int window, int padding, bool smooth, bool average, "
+      "float eps, float slope, float cap, int window, int padding, int swish, bool average, "
       "bool with_codes, bool with_stats, Tensor(c!)? into=None) -> (Tensor, Tensor, Tensor, "
       "Tensor)");
   m.def(
       "norm_act_backward(Tensor grad_y, Tensor? codes, Tensor table, Tensor? x, Tensor? stats, "
       "Tensor? grad_stats, int height, int width, bool training, float slope, float cap, "
-      "int window, int padding, bool smooth, bool average, bool for_x, bool for_residual, "
+      "int window, int padding, int swish, bool average, bool for_x, bool for_residual, "
       "bool for_affine, Tensor(a!)? into=None) -> (Tensor, Tensor, Tensor)");
   m.def(
       "proto(Tensor support, Tensor labels, Tensor query, int n_way, int metric, "
@@ -45,11 +45,11 @@ STABLE_TORCH_LIBRARY(rdfml, m) {
   m.def(
       "conv_norm_act(Tensor x, Tensor weight, Tensor? bias, int stride, int top, int left, "
       "int height, int width, int algorithm, Tensor? residual, Tensor? gain, Tensor? shift, "
-      "Tensor mean, Tensor var, float eps, float slope, float cap, bool smooth) -> Tensor");
+      "Tensor mean, Tensor var, float eps, float slope, float cap, int swish) -> Tensor");
   m.def(
       "conv_norm_act_into(Tensor x, Tensor weight, Tensor? bias, int stride, int top, int left, "
       "int height, int width, int algorithm, Tensor(a!) residual, Tensor? gain, Tensor? shift, "
-      "Tensor mean, Tensor var, float eps, float slope, float cap, bool smooth) -> ()");
+      "Tensor mean, Tensor var, float eps, float slope, float cap, int swish) -> ()");
   m.def("wide_winograd_weight_grad(Tensor x, Tensor grad_y) -> Tensor");
   m.def("thin_conv(Tensor x, Tensor weight) -> Tensor");
   m.def("winograd(Tensor x, Tensor weight, Tensor? bias, int resample) -> Tensor");

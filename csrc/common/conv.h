@@ -21,7 +21,7 @@ struct Filters {
 struct Epilogue {
   const float *table, *residual;  // as for NormAct. The residual may be null.
   Activation<float> act;
-  bool smooth;
+  Swish swish;
 };
 
 // If an output is a sum of at most so many products, it is written once. It may then take the

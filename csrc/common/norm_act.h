@@ -36,10 +36,24 @@ struct Activation {
   }
 };
 
+enum Swish { kNoSwish, kSilu, kHardSwish };  // as in ops/reference.py
+
 // SiLU is z times its sigmoid.
 template <class V>
 RDFML_INLINE V silu_gradient(V grad, V z, V sigmoid) {
   return grad * sigmoid * (1 + z * (1 - sigmoid));
+}
+
+// Hard swish has a ramp from -3 to 3 in the sigmoid's place.
+template <class V>
+RDFML_INLINE V hard_swish(V z) {
+  const V ramp = z + 3, low = ramp < 0 ? V{} : ramp;
+  return z * (low > 6 ? V{} + 6 : low) * (1 / (V{} + 6));
+}
+template <class V>
+RDFML_INLINE V hard_swish_gradient(V grad, V z) {
+  const V inside = grad * (2 * z + 3) * (1 / (V{} + 6)), upper = z < 3 ? inside : grad;
+  return z <= -3 ? V{} : upper;
 }
 
 struct Interval {
@@ -73,9 +87,10 @@ struct NormActLayer {
   ImageShape in, out;
   Pooling pool;
   double slope, cap;
-  // SiLU in place of the slope and the cap, and the mean of 2x2 windows in place of the maximum.
+  // A swish in place of the slope and the cap, and the mean of 2x2 windows in place of the maximum.
   // No code can stand for either, so the backward pass works from x, and there is no residual.
-  bool smooth, average;
+  Swish swish;
+  bool average;
 
   template <class A>
   RDFML_INLINE Activation<A> activation() const {

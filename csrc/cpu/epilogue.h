@@ -24,7 +24,8 @@ RDFML_INLINE void finish(const Conv& a, Sums& tile, float* const* y, int64_t fir
   const auto apply = [&](const auto& f) RDFML_INLINE_LAMBDA {
     tile.each([&](V& z, int, int) RDFML_INLINE_LAMBDA { z = f(z); });
   };
-  if (e.smooth) return apply([](V z) RDFML_INLINE_LAMBDA { return z * sigmoid(z); });
+  if (e.swish == kHardSwish) return apply([](V z) RDFML_INLINE_LAMBDA { return hard_swish(z); });
+  if (e.swish) return apply([](V z) RDFML_INLINE_LAMBDA { return z * sigmoid(z); });
   if (e.act.cap < INFINITY) {
     apply([cap = V{} + e.act.cap](V z) RDFML_INLINE_LAMBDA { return cap < z ? cap : z; });
   }

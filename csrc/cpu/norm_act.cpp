@@ -37,7 +37,9 @@ struct Forward : NormActLayer {
     return residual ? z + load(residual + at, n) : z;
   }
 
-  RDFML_INLINE Vec<T> activated(Vec<T> z) const { return smooth ? z * sigmoid(z) : act(z); }
+  RDFML_INLINE Vec<T> activated(Vec<T> z) const {
+    return swish == kSilu ? z * sigmoid(z) : swish ? hard_swish(z) : act(z);
+  }
 
   RDFML_INLINE void output(Vec<T> z, Ints<T> winner, int64_t at, int64_t n) const {
     store(y + at, act(z), n);
@@ -52,9 +54,16 @@ struct Forward : NormActLayer {
     }
   }
 
-  RDFML_INLINE void smooth_pixels(int64_t begin, int64_t end) const {
+  RDFML_INLINE void swish_pixels(int64_t begin, int64_t end) const {
     for (int64_t at = begin * in.channels; at < end * in.channels; at += in.channels) {
-      for_each_sigmoid<T>(in.channels, normalised(table, in.channels, x + at),
+      const auto z_at = normalised(table, in.channels, x + at);
+      if (swish == kHardSwish) {
+        for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
+          store(y + at + c, hard_swish(z_at(c, n)), n);
+        });
+        continue;
+      }
+      for_each_sigmoid<T>(in.channels, z_at,
                           [&](int64_t c, int64_t n, Vec<T> z, Vec<T> gate)
                               RDFML_INLINE_LAMBDA { store(y + at + c, z * gate, n); });
     }
@@ -122,7 +131,7 @@ void forward(const NormAct& a, Context& context) {
       if (!f.pool.active()) {
         const int64_t end = lesser(f.in.pixels(), (i + 1) * band);
         measure(i * band, end);
-        f.smooth ? f.smooth_pixels(i * band, end) : f.pixels(i * band, end);
+        f.swish ? f.swish_pixels(i * band, end) : f.pixels(i * band, end);
         continue;
       }
       const int64_t image = i / f.out.height, row = i % f.out.height, top = image * f.in.height;
@@ -155,7 +164,7 @@ struct Incoming : NormActLayer {
   // Calls body(gradient, offset, channel, lanes) on each vector in a row, counted over the batch.
   template <class F>
   RDFML_INLINE void each(int64_t line, const F& body) const {
-    if (smooth || average) return recomputed(line, body);
+    if (swish || average) return recomputed(line, body);
     if (!pool.active()) return unpooled(line, body);
     pool.size == 2 ? pooled<1>(line, body) : pooled<4>(line, body);
   }
@@ -196,7 +205,7 @@ struct Incoming : NormActLayer {
       const auto grad_at = [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
         return used ? load(grad_y + to + c, n) * share : Vec<T>{};
       };
-      if (smooth) {
+      if (swish == kSilu) {
         for_each_sigmoid<T>(in.channels, z_at,
                             [&](int64_t c, int64_t n, Vec<T> z, Vec<T> gate) RDFML_INLINE_LAMBDA {
                               body(silu_gradient(grad_at(c, n), z, gate), at + c, c, n);
@@ -204,7 +213,10 @@ struct Incoming : NormActLayer {
         continue;
       }
       for_each_vector<T>(in.channels, [&](int64_t c, int64_t n) RDFML_INLINE_LAMBDA {
-        body(act.gradient(grad_at(c, n), act.template code<Ints<T>>(z_at(c, n))), at + c, c, n);
+        const Vec<T> z = z_at(c, n), grad = grad_at(c, n);
+        body(swish ? hard_swish_gradient(grad, z)
+                   : act.gradient(grad, act.template code<Ints<T>>(z)),
+             at + c, c, n);
       });
     }
   }
@@ -274,7 +286,7 @@ void backward(const NormActBackward& a, Context& context) {
   double* all_grad_stats = a.training ? context.scratch<double>(2 * channels) : nullptr;
   T *grad_x = static_cast<T*>(a.grad_x), *grad_residual = static_cast<T*>(a.grad_residual);
   // A sigmoid costs more than a trip through memory, but a narrow type would round the gradient.
-  T* kept = a.smooth && a.grad_affine && std::is_same_v<T, Acc<T>> ? grad_x : nullptr;
+  T* kept = a.swish == kSilu && a.grad_affine && std::is_same_v<T, Acc<T>> ? grad_x : nullptr;
   if (a.grad_affine) affine_gradients<T>(a, all_grad_stats, kept, context);
   if (!grad_x && !grad_residual) return;
   MomentLines<Acc<T>> lines;

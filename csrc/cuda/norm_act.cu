@@ -35,8 +35,10 @@ struct Forward {
     for (int i = 0; i < N; ++i) z[i] += static_cast<A>(residual[i]);
   }
   __device__ __forceinline__ Values activated(Values z) const {
-    if (a.smooth) {
+    if (a.swish == kSilu) {
       for (int i = 0; i < N; ++i) z[i] *= sigmoid<T>(z[i]);
+    } else if (a.swish) {
+      for (int i = 0; i < N; ++i) z[i] = hard_swish(z[i]);
     } else {
       for (int i = 0; i < N; ++i) z[i] = act(z[i]);
     }

@@ -34,8 +34,10 @@ struct Incoming {
   __device__ __forceinline__ Values by_input(Values grad, Values z) const {
     const Values mean = field(0), scale = field(1), bias = field(2);
     for (int i = 0; i < N; ++i) z[i] = (z[i] - mean[i]) * scale[i] + bias[i];
-    if (a.smooth) {
+    if (a.swish == kSilu) {
       for (int i = 0; i < N; ++i) grad[i] = silu_gradient(grad[i], z[i], sigmoid<T>(z[i]));
+    } else if (a.swish) {
+      for (int i = 0; i < N; ++i) grad[i] = hard_swish_gradient(grad[i], z[i]);
     } else {
       for (int i = 0; i < N; ++i) grad[i] = act.gradient(grad[i], act.template code<int>(z[i]));
     }

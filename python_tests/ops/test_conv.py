@@ -10,7 +10,7 @@ from rdfml_ext.ops.conv import choose_kernel, conv2d, convolve, upsample_conv
 from rdfml_ext.ops.conv_kernels import SAME, UPSAMPLING_WINOGRAD, WINOGRAD, Geometry
 from rdfml_ext.ops.conv_norm_act import PendingConv, conv_norm_act
 from rdfml_ext.ops.norm_act import norm_act
-from rdfml_ext.ops.reference import BatchNorm, Tail
+from rdfml_ext.ops.reference import HARD_SWISH, SILU, BatchNorm, Tail
 
 either_way = pytest.mark.parametrize("upsample", [False, True])
 
@@ -221,7 +221,8 @@ def test_an_epilogue_gives_the_bits_of_a_pass_of_its_own(case):
         (norm._replace(weight=None, bias=None), None, Tail()),
         (norm, torch.randn(y.shape), Tail(slope=0.0, cap=6.0)),
         (norm, None, Tail(slope=0.1)),
-        (norm, None, Tail(smooth=True)),
+        (norm, None, Tail(swish=SILU)),
+        (norm, None, Tail(swish=HARD_SWISH)),
     ):
         found, expected = conv_norm_act(pending, *rest), norm_act(y, *rest)[0]
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

@@ -12,7 +12,7 @@ from parity import (
 )
 
 from rdfml_ext.ops.norm_act import norm_act
-from rdfml_ext.ops.reference import BatchNorm, Tail
+from rdfml_ext.ops.reference import HARD_SWISH, SILU, BatchNorm, Tail
 
 pytestmark = pytest.mark.usefixtures("backend")
 every_mode = pytest.mark.parametrize("mode", ["frozen", "frozen with stats", "eval", "training"])
@@ -26,8 +26,9 @@ PATTERNS = {
     "added, leaky, pool": (Tail(0.1, window=2), True),
     "stem": (Tail(0.0, window=3, padding=1), False),
     "unpadded pool": (Tail(window=3), False),
-    "silu": (Tail(smooth=True), False),
-    "silu, average": (Tail(window=2, smooth=True, average=True), False),
+    "silu": (Tail(swish=SILU), False),
+    "silu, average": (Tail(window=2, swish=SILU, average=True), False),
+    "hard swish": (Tail(swish=HARD_SWISH), False),
     "relu, average": (Tail(0.0, window=2, average=True), False),
 }
 every_pattern = pytest.mark.parametrize("pattern", PATTERNS)
@@ -50,7 +51,8 @@ def case(mode, pattern, shape, device, dtype=torch.float32):
             x, *running.double().clone(), *(affine.double() if frozen else more[-2:]), training
         )
         y = F.leaky_relu(y + more[0] if added else y, tail.slope).clamp(max=tail.cap)
-        y, pool = F.silu(y) if tail.smooth else y, F.avg_pool2d if tail.average else F.max_pool2d
+        y = {SILU: F.silu, HARD_SWISH: F.hardswish}[tail.swish](y) if tail.swish else y
+        pool = F.avg_pool2d if tail.average else F.max_pool2d
         y = pool(y, tail.window, 2, tail.padding) if tail.window > 1 else y
         return (
             (y, torch.stack(torch.var_mean(x, (0, 2, 3), correction=0)[::-1])) if with_stats else y
@@ -129,5 +131,5 @@ def test_silu_is_accurate_in_both_tails_and_keeps_a_nan(device):
     far = torch.tensor([-1e38, -200, -90, 90, 200, 1e38, math.nan, 0])
     x = torch.cat([torch.linspace(-79, 79, 4088), far]).view(1, 64, 8, 8).to(device)
     ones = torch.ones(64, device=device)
-    y, _ = norm_act(x, BatchNorm(None, None, 0 * ones, ones, eps=1e-30), tail=Tail(smooth=True))
+    y, _ = norm_act(x, BatchNorm(None, None, 0 * ones, ones, eps=1e-30), tail=Tail(swish=SILU))
     torch.testing.assert_close(y, F.silu(x.double()).float(), rtol=1e-5, atol=1e-35, equal_nan=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rdfml_ext.fusion.graph import Call, Value, values_in
 from rdfml_ext.ops.conv_kernels import Geometry
-from rdfml_ext.ops.reference import BatchNorm, Tail
+from rdfml_ext.ops.reference import HARD_SWISH, SILU, BatchNorm, Tail
 
 # The side and the padding of the windows that the kernel takes. They lie two pixels apart.
 _WINDOWS = {((size, size), (pad, pad)): (size, pad) for size, pad in ((2, 0), (3, 0), (3, 1))}
@@ -140,7 +140,11 @@ def _leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = Fals
 
 
 def _silu(input: Value, inplace: bool = False) -> Tail:
-    return Tail(smooth=True)
+    return Tail(swish=SILU)
+
+
+def _hardswish(input: Value, inplace: bool = False) -> Tail:
+    return Tail(swish=HARD_SWISH)
 
 
 def _max_pool(
@@ -180,6 +184,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tail | None]] = {
     "hardtanh": _hardtanh,
     "leaky_relu": _leaky_relu,
     "silu": _silu,
+    "hardswish": _hardswish,
 }
 _POOLS: dict[str, Callable[..., Tail | None]] = {
     "max_pool2d": _max_pool,
@@ -205,7 +210,7 @@ class Chain(NamedTuple):
         parts = {
             "BatchNorm": True,
             "residual": self.residual is not None,
-            "SiLU" if tail.smooth else linear: tail.activates,
+            {SILU: "SiLU", HARD_SWISH: "hard swish"}.get(tail.swish, linear): tail.activates,
             "average pool" if tail.average else "max-pool": tail.window > 1,
         }
         return " + ".join(part for part, present in parts.items() if present)
@@ -236,7 +241,7 @@ class Chain(NamedTuple):
         # The kernel activates before it pools, which is the same only if both keep the order.
         if new is None or tail.activates or tail.average:
             return None
-        if new.smooth and (tail.window > 1 or self.residual is not None):
+        if new.swish and (tail.window > 1 or self.residual is not None):
             return None
         return self._replace(tail=new._replace(window=tail.window, padding=tail.padding))
 
@@ -244,9 +249,9 @@ class Chain(NamedTuple):
         tail = self.tail
         if new is None or tail.window > 1:
             return None
-        if self.residual is not None if new.average else tail.smooth:
+        if self.residual is not None if new.average else tail.swish:
             return None
-        return self._replace(tail=new._replace(slope=tail.slope, cap=tail.cap, smooth=tail.smooth))
+        return self._replace(tail=new._replace(slope=tail.slope, cap=tail.cap, swish=tail.swish))
 
 
 def read_chain(

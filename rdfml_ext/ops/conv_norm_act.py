@@ -47,7 +47,7 @@ def conv_norm_act(
     kernel, x, weight, bias, geometry = conv
     arguments = (
         x, weight, bias, geometry.stride[0], *geometry.padding, *conv.shape[2:],
-        _ALGORITHMS[kernel], residual, *norm[:4], norm.eps, tail.slope, tail.cap, tail.smooth,
+        _ALGORITHMS[kernel], residual, *norm[:4], norm.eps, tail.slope, tail.cap, tail.swish,
     )  # fmt: skip
     fits = reuse and math.prod(weight.shape[1:]) <= _MOST_PRODUCTS_IN_PLACE
     if fits and residual is not None and residual.is_contiguous(memory_format=torch.channels_last):
@@ -80,6 +80,6 @@ def _shape(
     eps: float,
     slope: float,
     cap: float,
-    smooth: bool,
+    swish: int,
 ) -> Tensor:
     return channels_last_empty(x, x.shape[0], weight.shape[0], height, width)

@@ -221,7 +221,7 @@ def _backward_in_torch(
     x = saved.x
     mean, scale, _, inverse_std = saved.table
     if layer.tail.needs_input:
-        grad = _through_smooth_tail(layer, saved, norm.bias, grad_y)
+        grad = _through_recomputed_tail(layer, saved, norm.bias, grad_y)
     else:
         grad = _through_coded_tail(layer, saved, grad_y)
     if not layer.training and norm.running_mean is not None and norm.running_var is not None:
@@ -274,10 +274,10 @@ def _through_coded_tail(layer: Settings, saved: Saved, grad: Tensor) -> Tensor:
     )
 
 
-def _through_smooth_tail(
+def _through_recomputed_tail(
     layer: Settings, saved: Saved, bias: Tensor | None, grad: Tensor
 ) -> Tensor:
-    """Compute the gradient before SiLU or an average, whose input is computed again."""
+    """Compute the gradient before a swish or an average, whose input is computed again."""
     tail = layer.tail
     if tail.average:
         grad = aten.avg_pool2d_backward(grad, saved.x, [2, 2], [2, 2], [0, 0], False, True, None)
@@ -293,7 +293,9 @@ def _through_smooth_tail(
     if not layer.training:
         norm = BatchNorm(weight, bias, mean, inverse_std**-2, eps=0.0)
     z = torch.batch_norm(saved.x, *norm, cudnn_enabled=False)
-    if tail.smooth:
+    if tail.swish == reference.HARD_SWISH:
+        return torch.where(z <= -3, 0.0, torch.where(z < 3, grad * (z / 3 + 0.5), grad))
+    if tail.swish:
         gate = F.sigmoid(z)
         return grad * gate * (1 + z * (1 - gate))
     return torch.where(z < tail.cap, torch.where(z > 0, grad, grad * tail.slope), 0.0)
@@ -314,7 +316,7 @@ def _forward_shapes(
     cap: float,
     window: int,
     padding: int,
-    smooth: bool,
+    swish: int,
     average: bool,
     with_codes: bool,
     with_stats: bool,
@@ -344,7 +346,7 @@ def _backward_shapes(
     cap: float,
     window: int,
     padding: int,
-    smooth: bool,
+    swish: int,
     average: bool,
     for_x: bool,
     for_residual: bool,

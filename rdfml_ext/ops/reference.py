@@ -210,13 +210,16 @@ class BatchNorm(NamedTuple):
     eps: float = 1e-5
 
 
+SILU, HARD_SWISH = 1, 2  # as in csrc/common/norm_act.h
+
+
 class Tail(NamedTuple):
     """An activation and then pooling. The defaults do neither.
 
     Attributes:
         slope, cap: The activation's slope below zero, which is not negative, and its upper limit.
         window, padding: The side of windows that lie two pixels apart, and the padding.
-        smooth: Whether the activation is SiLU instead. No maximum may follow it.
+        swish: `SILU` or `HARD_SWISH`, if that is the activation instead. No maximum may follow it.
         average: Whether a window gives its mean, not its maximum. It is then 2x2, and unpadded.
     """
 
@@ -224,17 +227,17 @@ class Tail(NamedTuple):
     cap: float = math.inf
     window: int = 1
     padding: int = 0
-    smooth: bool = False
+    swish: int = 0
     average: bool = False
 
     @property
     def activates(self) -> bool:
-        return self.smooth or self.slope != 1 or self.cap != math.inf
+        return bool(self.swish) or self.slope != 1 or self.cap != math.inf
 
     @property
     def needs_input(self) -> bool:
         """Whether the kernels find its gradient from BatchNorm's input, and so take no residual."""
-        return self.smooth or self.average
+        return bool(self.swish) or self.average
 
     def shape(self, of: Sequence[int]) -> tuple[int, ...]:
         """Return the result's size, given the input's."""
@@ -254,8 +257,8 @@ def norm_act(
     stats = torch.stack(channel_moments(x)) if with_stats or norm.training else z.new_empty(2, 0)
     z = torch.batch_norm(z, *norm, cudnn_enabled=False)
     z = z if residual is None else z + residual
-    if tail.smooth:
-        z = F.silu(z)
+    if tail.swish:
+        z = F.silu(z) if tail.swish == SILU else F.hardswish(z)
     elif tail.activates:
         z = F.leaky_relu(z, tail.slope) if tail.slope else z.relu()
         z = z if tail.cap == math.inf else F.hardtanh(z, -math.inf, tail.cap)

@@ -10,6 +10,7 @@ from rdfml_ext.nn import Encoder
 from rdfml_ext.nn.cost import blank_image, counting_macs
 
 _PASSES = 3  # A gradient of the weights costs two more passes, and one of the images one more.
+_OVERHEAD = 1.4  # of the optimiser, drawing batches and validating, as measured on the CPU
 
 
 def step_macs(student: Encoder, config: DistillationConfig) -> float:
@@ -44,4 +45,4 @@ def step_seconds(student: Encoder, config: DistillationConfig) -> float:
             loss.backward()
         loss.item()  # It waits for the device.
         seconds.append(time.monotonic() - began)
-    return min(seconds) * _passes(config) / _PASSES
+    return _OVERHEAD * min(seconds) * _passes(config) / _PASSES
