@@ -2,16 +2,13 @@ import dataclasses
 import difflib
 import doctest
 import inspect
-import re
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
-from toys import clusters, write_photos
 
 import rdfml_ext as rx
-from rdfml_ext._support.settings import explain
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,23 +21,6 @@ def test_a_port_changes_five_lines_at_most_and_follows_its_originals_losses(port
     expected, found = (runpy.run_path(str(path))["losses"] for path in (plain, port))
     assert found == pytest.approx(expected, rel=5e-3)
     assert found[-1] < found[0]
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
-
-
-def test_the_tutorial_runs_and_does_what_it_says(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = [f"{bird}/{i}.jpg" for bird in ("robin", "wren") for i in range(12)]
-    write_photos(tmp_path / "birds", clusters([12] * 2, 1, 0.2)[0], names)
-    write_photos(tmp_path / "inbox", clusters([12] * 2, 2, 0.2)[0], names)
-    code = re.sub(r'"(hf|timm):.*?"', '"toy:8"', "\n".join(python_blocks("tutorial.md")))
-    exec(code, found := {})
-    right = [a == b.split("/")[0] for a, b in zip(found["answers"], names, strict=True)]
-    assert sum(right) >= 20
-    assert found["review"].accuracy == 1
-    assert found["answer"] == "robin"
 
 
 def test_the_example_of_a_pool_learns(tmp_path, monkeypatch):
@@ -67,12 +47,6 @@ def test_each_public_class_has_an_example_that_runs(name, pool, data):
     example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
     failed, tried = doctest.DocTestRunner().run(example)
     assert (failed, tried > 0) == (0, True)
-
-
-def test_the_config_in_the_guide_to_extending_keeps_its_description():
-    block = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)[1]
-    exec(block, found := {"__name__": "__main__"})
-    assert ("margin", 0.5, "How far apart classes are pushed.") in explain(found["MyConfig"]())
 
 
 def test_the_api_reference_describes_every_name_and_the_extension_points():

@@ -35,6 +35,7 @@ class Service:
         self.model, self.form, self.fault, self.shown = teacher.load(), form, fault, []
 
     def __call__(self, images):
+        assert len(images) > 0
         self.shown += [image.numpy().tobytes() for image in images]
         answers = FORMS[self.form](self.model(images))
         return self.fault(answers) if self.fault and len(self.shown) == 100 else answers
@@ -55,6 +56,12 @@ def test_a_student_learns_from_answers_within_the_budget(form, pool, data, capsy
     assert rx.evaluate(method.fit(), data.test, episodes=100).mean > before + 15
     assert all(0 < len(one.shown) <= 900 for one in services)
     assert "at most 3,600 queries of 4 teachers" in capsys.readouterr().err
+
+
+def test_without_validation_images_the_audit_asks_nothing(pool):
+    services = [Service(teacher) for teacher in pool]
+    assert all(verdict.trusted for verdict in rx.audit(boxes(services)))
+    assert not any(one.shown for one in services)
 
 
 def test_answers_of_every_kind_become_logits():

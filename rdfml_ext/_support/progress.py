@@ -17,7 +17,7 @@ _LINE = "{desc}: {n_fmt} of {total_fmt}" + _LEFT + "{postfix}"
 _BAR = "{l_bar}{bar}| {n_fmt} of {total_fmt}" + _LEFT + "{postfix}"
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):
     """Gives no time left before the first twentieth. A run's first steps are often its slowest."""
 
     @property

@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -68,7 +69,7 @@ class _Forwarded:
             return self._standard
         method = getattr(view._model, self._name)
         if not self._always and getattr(method, "__func__", None) is self._standard:
-            return self._standard.__get__(view)
+            return MethodType(self._standard, view)
 
         @functools.wraps(method)
         def forwarded(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """The inner loop of recovery."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -100,7 +101,7 @@ class Inverter:
         task = self.targets, self.jitter.rows, self.jitter.columns
         return [*self.critic.tensors(), *images, *task, *progress]
 
-    def shape(self) -> Hashable | None:
+    def shape(self) -> tuple[Any, ...] | None:
         """Give all that its step rests on but values, or None if it runs code of the user's."""
         is_ours = type(self.settings) in (PyramidImages, GeneratorImages)
         if not (is_ours and isinstance(self.critic, Stacked)):
@@ -122,7 +123,7 @@ class KeptInverters:
     """The first inverter of each shape. Later ones borrow it, and so its CUDA graph."""
 
     def __init__(self) -> None:
-        self._by_shape: dict[Hashable, Inverter] = {}
+        self._by_shape: dict[tuple[Any, ...], Inverter] = {}
 
     def stand_in(self, inverter: Inverter) -> Inverter:
         if (shape := inverter.shape()) is None:

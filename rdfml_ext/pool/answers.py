@@ -87,7 +87,8 @@ class AnswerLog:
         """Give the rows of these (N, 3, H, W) bytes that a teacher has answered, and its logits."""
         teacher, rows, found = pool[index], [torch.arange(0)], list[Tensor]()
         name, budget = f"{index} {teacher.label!a} {teacher.input_size}", teacher.max_queries
-        for part in torch.arange(len(images)).split(_BATCH):
+        for start in range(0, len(images), _BATCH):
+            part = torch.arange(start, min(start + _BATCH, len(images)))
             key = name, hashlib.sha256(images[part].contiguous().numpy().data).digest()[:16]
             if key not in self._rows and self._spent[name] + len(part) <= budget:
                 model = pool.load(index, torch.device("cpu"))

@@ -144,10 +144,9 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
                 else sum(queries_of_audit(self.defence.pool[i].max_queries) for i in counts)
             )
             budgets = sum(self.defence.pool[index].max_queries for index in counts)
-            self.say(
-                f"This run makes at most {min(budgets, sum(counts.values()) + extra):,} queries of "
-                f"{len(counts)} teachers that only answer, within each one's max_queries."
-            )
+            most = min(budgets, sum(counts.values()) + extra)
+            asked = f"{len(counts)} teachers" if len(counts) > 1 else "one teacher"
+            self.say(f"This run makes at most {most:,} queries of {asked}, within max_queries.")
         images = next(iter(self._given_images()), None)
         return self.defence.apply(self, images, takes_black_boxes=True)
 
