@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from builders import RESNET
+from distillation import in_form
 from lab import BENIGN, POISON
 from measure import machine, publish, table
 
@@ -22,10 +23,12 @@ import rdfml_ext as rx
 from rdfml_ext.evaluation.backdoors import backdoor_harm
 from rdfml_ext.ops._backend import retain_freed_memory
 
-# Each method at a small budget.
+# Each method at a small budget. "answers" is distillation from the models as black boxes.
+DISTIL = rx.PoolDistillation, {"steps": 1000, "rounds": 4, "images_per_round": 1500}
 METHODS: dict[str, tuple[Any, dict[str, Any]]] = {
     "frozen": (rx.FrozenFeatures, {}),
-    "distill": (rx.PoolDistillation, {"steps": 1000, "rounds": 4, "images_per_round": 1500}),
+    "distill": DISTIL,
+    "answers": DISTIL,
     "teapot": (rx.Teapot, {"steps": 400, "opening_tasks": 20, "task_budget": 20}),
 }
 TRAINED = {  # with their seeds
@@ -98,7 +101,9 @@ def main() -> None:
             continue
         (teachers, data), (kind, budget) = pools[title], METHODS[method]
         config, val = kind.preset().replace(budget), data.val if images == "validation" else None
-        pool, start = rx.ModelPool(teachers()), time.process_time()
+        form = "probabilities" if method == "answers" else "weights"
+        pool = rx.ModelPool(in_form(teacher, form, 6000) for teacher in teachers())
+        start = time.process_time()
         encoder = kind(pool, val=val, config=config, select=select).fit(progress=False)
         row = {"run": name, "seconds": f"{time.process_time() - start:.0f}"}
         test = data.test.subset(range(len(data.test.classes)), 60)

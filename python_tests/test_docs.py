@@ -88,7 +88,7 @@ def test_the_page_on_pools(pool_folder, short_runs):
     model = rx.nn.Conv4(8, 3, input_size=64)
     given = {"model": model, "mean": 0.5, "std": 0.25, "my_backbone": None, "service": service}
     found = run(python_blocks("docs/pools-and-data.md"), **given)
-    assert len(found.pool) == 9
+    assert len(found.pool) == 4 + 6
     assert 0 < len(asked) <= 6000
     assert rx.load_encoder("runs/asked").dim == found.encoder.dim
 

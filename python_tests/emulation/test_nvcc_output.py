@@ -12,7 +12,7 @@ CSRC = Path(__file__).parents[2] / "csrc"
 WIDE = r"\.global(\.\w+)*\.(v4\.[a-z]32|v2\.[a-z]64)"
 # A kernel for 16 bytes' worth of floats, doubles, halves or bfloat16s, by its mangled name.
 PACKED = re.compile(r"_kernelI(fLi4E|dLi2E|N3c10\w+ELi8E)")
-WRITES_MAPS = re.compile(r"(backward|apply|forward|pool|linf|l2)\w*_kernel")
+REDUCES = re.compile(r"(sums|moments|logits)_kernel")  # Every other kernel writes whole maps.
 
 
 def innermost_loops(body):
@@ -39,7 +39,7 @@ def test_kernels_move_16_bytes_at_once_with_no_spill_and_no_double_in_a_float_lo
     assert set(re.findall(r"(\d+) bytes spill", log.stderr + log.stdout)) == {"0"}
     kernels = (tmp_path / f"{op}.ptx").read_text().split(".entry ")[1:]
     packed = {body.split("(")[0]: body for body in kernels if PACKED.search(body.split("(")[0])}
-    writers = {name: body for name, body in packed.items() if WRITES_MAPS.search(name)}
+    writers = {name: body for name, body in packed.items() if not REDUCES.search(name)}
     assert len(packed) >= 8 <= 2 * len(writers)
     assert [name for name, body in packed.items() if not re.search(f"ld{WIDE}", body)] == []
     assert [name for name, body in writers.items() if not re.search(f"st{WIDE}", body)] == []

@@ -143,6 +143,4 @@ def _account(verdicts: Sequence[Verdict], guard: bool) -> list[str]:
             f"The audit {action} {named(suspects)}, which react to faint noise as a backdoored "
             "model does."
         )
-    return lines or [
-        f"The audit set aside none of the {len(verdicts)} models, and suspects none of a backdoor."
-    ]
+    return lines or ["The audit set no model aside, and suspects none of a backdoor."]
