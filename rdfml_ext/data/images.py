@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.util
 import io
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, JpegImagePlugin
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, first_line
+from rdfml_ext.nn.framing import bends, sources
 
 ImageFile = Path | bytes
 
@@ -99,7 +101,7 @@ class Reading(NamedTuple):
     """How a photo becomes a square of pixels. A classifier stores the way that it was fitted with.
 
     Attributes:
-        whole: Stretch all of the photo over the square, and do not just take its central square.
+        whole: Lay all of the photo over the square, and do not just take its central square.
         quickly: Let the decoder do most of the shrinking, which moves pixels by about a grey level.
         colours: The key in `COLOURS` of what its values are taken to mean.
     """
@@ -112,6 +114,20 @@ class Reading(NamedTuple):
 CENTRE, WHOLE = Reading(), Reading(whole=True, quickly=True)
 
 
+def _fit_whole(image: Image.Image, shape: tuple[int, int], method: Image.Resampling) -> Image.Image:
+    (width, height), (size, _), square = image.size, shape, Image.new(image.mode, shape)
+    places = sorted(set(bends(size)))
+    long, short = torch.tensor(sorted(image.size, reverse=True), dtype=torch.float64)
+    edges = sources(torch.tensor(places).double(), long, short, size, True).clamp_max(long).tolist()
+    for (start, low), (stop, high) in itertools.pairwise(zip(places, edges, strict=True)):
+        if width >= height:
+            strip = image.resize((stop - start, size), method, (low, 0, high, height))
+        else:
+            strip = image.resize((size, stop - start), method, (0, low, width, high))
+        square.paste(strip, (start, 0) if width >= height else (0, start))
+    return square
+
+
 def from_pillow(image: Image.Image, size: int | None, reading: Reading = CENTRE) -> Tensor:
     """Give (3, size, size) bytes, upright and on white; or floats, for a 16-bit scan.
 
@@ -122,7 +138,7 @@ def from_pillow(image: Image.Image, size: int | None, reading: Reading = CENTRE)
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image if image.mode == "F" else image.convert("RGB")
     if size is not None and image.size != (size, size):
-        fit = Image.Image.resize if reading.whole else ImageOps.fit
+        fit = _fit_whole if reading.whole else ImageOps.fit
         image = fit(image, (size, size), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.array(image))
     return pixels.expand(3, -1, -1) if image.mode == "F" else pixels.permute(2, 0, 1)

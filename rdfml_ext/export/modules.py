@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rdfml_ext.learners import FewShotClassifier
 from rdfml_ext.learners.base import embed
+from rdfml_ext.nn.framing import resampling
 
 
 class BareClassifier(nn.Module):
@@ -26,26 +27,16 @@ class BareClassifier(nn.Module):
         )
 
 
-def _filter(centres: Tensor, length: Tensor, side: Tensor, size: int) -> Tensor:
-    """Give (size, pixels) weights, as Pillow's bilinear resize has for an axis' central `side`."""
-    scale = side / size
-    wanted = (length - side) / 2 + scale * (torch.arange(size) + 0.5)
-    weights = (1 - (centres - wanted[:, None]).abs() / scale.clamp_min(1)).relu()
-    return weights / weights.sum(1, keepdim=True)
-
-
 def as_square(photo: Tensor, size: int, whole: bool) -> Tensor:
     """Turn (H, W, 3) bytes into (1, 3, size, size) floats, as the library reads a file.
 
     Sizes are handled as tensors, so that one trace serves photos of every size.
     """
-    rows, columns = (torch.arange(photo.shape[axis]) + 0.5 for axis in (0, 1))
-    height, width = rows.amax(0) + 0.5, columns.amax(0) + 0.5
-    side = torch.minimum(height, width)
+    rows, columns = (torch.arange(photo.shape[axis]).float() for axis in (0, 1))
     pixels = photo.permute(2, 0, 1).float()
     # Pillow takes the columns first, and rounds to bytes after each pass.
-    narrow = (pixels @ _filter(columns, width, width if whole else side, size).T + 0.5).floor()
-    square = (_filter(rows, height, height if whole else side, size) @ narrow + 0.5).floor()
+    narrow = (pixels @ resampling(columns, rows, size, whole).T + 0.5).floor()
+    square = (resampling(rows, columns, size, whole) @ narrow + 0.5).floor()
     return square[None] / 255
 
 

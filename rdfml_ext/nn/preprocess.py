@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.ranges import RangeWatch
 from rdfml_ext.nn.detail import limit_detail
+from rdfml_ext.nn.framing import resampling
 
 MAX_IMAGE_SIZE = 1024
 _LUMA = (0.299, 0.587, 0.114)
@@ -57,7 +58,7 @@ def resize(images: Tensor, size: int, enlarge: str = "bilinear", whole: bool = F
 
     Args:
         enlarge: The interpolation for images that are smaller. Others are averaged bilinearly.
-        whole: Stretch all of each image over the square instead.
+        whole: Lay all of each image over the square instead.
     """
     height, width = images.shape[-2:]
     if height != width and not whole:
@@ -67,22 +68,16 @@ def resize(images: Tensor, size: int, enlarge: str = "bilinear", whole: bool = F
     if height == width == size:
         return images
     wide = images.to(torch.promote_types(images.dtype, torch.float32))
-    if max(height, width) <= size:
+    if height == width < size:
         return F.interpolate(wide, (size, size), mode=enlarge)
     # The gradient of torch's own antialiasing has no deterministic form on a GPU.
     repeatable = images.is_cpu or not torch.are_deterministic_algorithms_enabled()
-    if max(height, width) <= _MOST_SHRINKING * size and repeatable:
+    if height == width <= _MOST_SHRINKING * size and repeatable:
         return F.interpolate(wide, (size, size), mode="bilinear", antialias=True)
-
-    def weights(side: int) -> Tensor:
-        old, new = (
-            torch.arange(n, dtype=wide.dtype, device=wide.device) + 0.5 for n in (side, size)
-        )
-        distances = (old - new[:, None] * side / size).abs() / max(1, side / size)
-        return F.normalize((1 - distances).relu(), p=1)
-
+    rows, columns = (torch.arange(n, dtype=wide.dtype, device=wide.device) for n in (height, width))
     with torch.autocast(wide.device.type, enabled=False):
-        return weights(height) @ wide @ weights(width).T
+        down, along = resampling(rows, columns, size, whole), resampling(columns, rows, size, whole)
+        return down @ wide @ along.T
 
 
 def _channel_values(name: str, values: float | Sequence[float] | Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def published_encoder(name: str) -> Encoder:
 
 
 def _enlarged(teacher: LoadedTeacher, cut: Cut, max_macs: float) -> Cut:
-    """Take the same layer on a larger image, which makes up for a wide photo's being stretched."""
+    """Take the same layer on a larger image, which makes up for a wide photo's being squeezed."""
     if cut.size == DEFAULT_SIZE and patch_size(teacher) == 1:
         for size in _LARGER_SIZES if max_macs < math.inf else _LARGER_SIZES[-1:]:
             for other in possible_cuts(teacher, size, max_macs):
