@@ -158,3 +158,14 @@ def test_a_long_run_says_so_before_its_first_step(pool, capsys, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         method.fit()
     assert re.search(r"will take about [\d.]+ hours", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("domain", "tasks"), [("shapes", 4), ("noise", 12)])
+def test_few_tasks_are_recovered_only_where_shapes_suit_the_teachers(domain, tasks, data):
+    shapes = rx.inversion.Shapes().draw(64, 32, torch.Generator().manual_seed(1))
+    model = rx.nn.Conv4(8, 5)
+    for _ in range(40):
+        model(shapes if domain == "shapes" else torch.rand_like(shapes))
+    pool = rx.ModelPool([rx.Teacher(model.eval(), input_size=32, mean=0, std=1)])
+    method = tiny("distill", pool, data, {"min_tasks": 12, "tasks_beside_shapes": 4})
+    assert (method.total_steps - method.config.steps) * method.config.tasks_per_step == tasks

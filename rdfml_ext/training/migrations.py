@@ -221,7 +221,7 @@ images.COLOURS[_FORMAT_3_COLOURS] = _colours_of_format_3
 def _from_format_3(description: dict[str, Any]) -> dict[str, Any]:
     config = {_RENAMED_IN_4.get(key, key): value for key, value in description["config"].items()}
     if description["method"] == "distill":
-        config["training_macs"] = None
+        config |= {"training_macs": None, "tasks_beside_shapes": None}
         if not config.pop("choose", True):
             config["large_macs"] = _NOTHING_IS_LARGE
     classes = (

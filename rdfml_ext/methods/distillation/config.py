@@ -23,6 +23,8 @@ class DistillationConfig(Config):
     Attributes:
         steps: The student's training steps, which follow the recovery of images.
         min_tasks: One task is recovered for each teacher that is inverted, but at least this many.
+        tasks_beside_shapes: The most tasks that are recovered if the student also sees shapes, and
+            those give the teachers about their own statistics. None is no limit.
         tasks_per_step, memory_tasks: How many tasks are recovered at once, and how many are kept.
         labellers: At most this many teachers, the best, respond to images.
         anchors: The images on which the principal components of their responses are found.
@@ -57,7 +59,7 @@ class DistillationConfig(Config):
         128
     """
 
-    steps: Count = 4200
+    steps: Count = 5200
     validate_every: Count = 1000
     encoder: EncoderSpec = field(
         default_factory=lambda: EncoderSpec(width=(32, 32, 48, 32), projection=64, normalize=True)
@@ -65,13 +67,14 @@ class DistillationConfig(Config):
     optimisation: Optimisation = field(default_factory=lambda: Optimisation(weight_decay=0.05))
     recovery: Recovery = field(default_factory=lambda: Recovery(QUICK_PYRAMID, patches=10))
     min_tasks: Size = 100
+    tasks_beside_shapes: Size | None = 28
     tasks_per_step: Size = 4
     memory_tasks: Count = 400
     labellers: Count = 100
     anchors: Annotated[int, Meta(ge=2, le=8192)] = 1024
     rounds: Count = 8
     images_per_round: Size | None = None
-    labellers_per_round: Count = 100
+    labellers_per_round: Count = 50
     temperature: Annotated[float, Meta(ge=1e-3, le=1e6)] = 4.0
     balance: Count = 100
     whitening: Annotated[float, Meta(ge=0, le=2)] = 0.3
@@ -106,6 +109,7 @@ PAPER = FAST.replace(
     steps=60_000,
     batch=256,
     min_tasks=400,
+    tasks_beside_shapes=None,
     rounds=200,
     images_per_round=1024,
     labellers_per_round=100,
@@ -117,7 +121,7 @@ LONG: dict[str, Any] = {
     "steps": 8000,
     "training_macs": FAST.training_macs,
     "rounds": 20,
-    "labellers_per_round": 50,
+    "tasks_beside_shapes": None,
     "labelling_macs": 6e12,
 }
 # Resisting an attack takes a smoother and a wider student than matching the teachers does.

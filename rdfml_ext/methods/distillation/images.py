@@ -3,7 +3,7 @@
 import math
 import os
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,7 @@ def _is_whole_source(item: Any) -> bool:
 def shapes_suit(teachers: Sequence[LoadedTeacher], device: torch.device) -> bool:
     """Say whether made-up pictures give these teachers about their training statistics.
 
-    They do for teachers of photographs, and recovered images then add nothing.
+    They do for teachers of photographs, and a few recovered images then do as well as many.
     """
     shapes = Shapes().draw(_JUDGED_SHAPES, 32, generator("suit")).to(device)
 
@@ -119,14 +119,14 @@ class ImageMixture:
         self,
         requested: Mapping[ImageSource, float],
         config: DistillationConfig,
-        can_recover: Callable[[], bool],
+        can_recover: bool,
     ) -> None:
         self.recovered = RecoveredImages(config)
         weights: dict[ImageSource, float] = {
             self.recovered if isinstance(source, RecoveredImages) else source: weight
             for source, weight in requested.items()
         }
-        if not weights and can_recover():
+        if not weights and can_recover:
             weights[self.recovered] = 1.0
         if not requested:
             weights[Shapes()] = 1.0
@@ -135,6 +135,10 @@ class ImageMixture:
     @property
     def needs_recovery(self) -> bool:
         return self.recovered in self.shares
+
+    @property
+    def has_shapes(self) -> bool:
+        return any(isinstance(source, Shapes) for source in self.shares)
 
     def draw(self, count: int, size: int, rng: torch.Generator) -> Tensor:
         ends = (count * torch.tensor([0, *self.shares.values()]).cumsum(0)).round().long()

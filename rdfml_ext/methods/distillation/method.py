@@ -53,7 +53,7 @@ from rdfml_ext.pool.pool import require_logits
 from rdfml_ext.training import Updater
 from rdfml_ext.training.method import Stateful
 
-_JUDGES = 8  # The small teachers by which it is decided whether to recover images.
+_JUDGES = 8  # The small teachers by which it is decided whether shapes suit the pool.
 
 
 @register
@@ -61,10 +61,10 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
     """Teaches a small encoder the features of a whole pool, or just its answers.
 
     Args:
-        images: What the student is taught on. By default that is procedural shapes; and, unless
-            those suit the small teachers, images recovered from them. Give your own unlabelled
-            images as a folder, a tensor or an `ImageSet`; or an `ImageSource` or its name; or a
-            mapping of several of these to their weights.
+        images: What the student is taught on. By default that is procedural shapes, and images
+            recovered from the small teachers. Give your own unlabelled images as a folder, a tensor
+            or an `ImageSet`; or an `ImageSource` or its name; or a mapping of several of these to
+            their weights.
         robust: With a preset's name as `config`, take its attack-resistant variant.
         student: A backbone of your own; or a published model, by its name or as a `Teacher`. That
             starts from its weights, cut as for frozen features, and its run opens without it.
@@ -156,12 +156,15 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         wanted = config.images_per_round and config.rounds * config.images_per_round
         return max(2, wanted or config.steps * config.batch // 2)
 
-    def _recovery_helps(self) -> bool:
-        judges = self.labellers.small[:: -(-len(self.labellers.small) // _JUDGES) or 1]
-        if not judges or self.config.robust_weight > 0:  # A robust run is long, and they are cheap.
-            return bool(judges)
-        models = [self.pool.load(index, self.device) for index in judges]
-        return not ranks.on_first_rank(lambda: shapes_suit(models, self.device))
+    def _tasks_to_recover(self) -> int:
+        if not self.images.needs_recovery:
+            return 0
+        small, few = self.labellers.small, self.config.tasks_beside_shapes
+        tasks = max(self.config.min_tasks, len(self._inverted))
+        if few is None or few >= tasks or not (small and self.images.has_shapes):
+            return tasks
+        judges = [self.pool.load(i, self.device) for i in small[:: -(-len(small) // _JUDGES)]]
+        return few if ranks.on_first_rank(lambda: shapes_suit(judges, self.device)) else tasks
 
     def _new_student(self) -> Encoder:
         if (model := self._published) is None:
@@ -182,7 +185,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         self.update = Updater(self.encoder, config.optimisation, config.steps)
         self.labellers = Labellers(self.pool, self.eligible(), config, self.device)
         requested = self._requested or stored_sources(self.stored)
-        self.images = ImageMixture(requested, config, self._recovery_helps)
+        self.images = ImageMixture(requested, config, bool(self.labellers.small))
         self.memory = self.images.recovered.memory
         self.space = FeatureSpace(self.encoder.dim, config.whitening, self.device)
         self.training_set = TrainingSet(
@@ -191,8 +194,7 @@ class PoolDistillation(PoolMethod[DistillationConfig]):
         self._inverted = set(self.labellers.small or self.labellers.with_heads)
         if self.images.needs_recovery and not self._inverted:
             require_logits(self._eligible_teachers(), "recovering images")
-        tasks = max(config.min_tasks, len(self._inverted)) * self.images.needs_recovery
-        self._recovery_steps = -(-tasks // config.tasks_per_step)
+        self._recovery_steps = -(-self._tasks_to_recover() // config.tasks_per_step)
 
     @property
     def total_steps(self) -> int:
