@@ -6,7 +6,7 @@ import importlib.util
 import io
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, JpegImagePlugin
 from torch import Tensor
 
 from rdfml_ext._support.errors import InputError, first_line
-from rdfml_ext.nn.framing import bends, sources
+from rdfml_ext.nn.framing import bends, is_cubic, sources
 
 ImageFile = Path | bytes
 
@@ -114,17 +114,22 @@ class Reading(NamedTuple):
 CENTRE, WHOLE = Reading(), Reading(whole=True, quickly=True)
 
 
-def _fit_whole(image: Image.Image, shape: tuple[int, int], method: Image.Resampling) -> Image.Image:
-    (width, height), (size, _), square = image.size, shape, Image.new(image.mode, shape)
-    places = sorted(set(bends(size)))
-    long, short = torch.tensor(sorted(image.size, reverse=True), dtype=torch.float64)
-    edges = sources(torch.tensor(places).double(), long, short, size, True).clamp_max(long).tolist()
-    for (start, low), (stop, high) in itertools.pairwise(zip(places, edges, strict=True)):
-        if width >= height:
-            strip = image.resize((stop - start, size), method, (low, 0, high, height))
-        else:
-            strip = image.resize((size, stop - start), method, (0, low, width, high))
-        square.paste(strip, (start, 0) if width >= height else (0, start))
+def _fit_whole(image: Image.Image, size: int) -> Image.Image:
+    """Resize the width and then the height, as an export does, whatever order Pillow prefers."""
+    method = Image.Resampling.BICUBIC if is_cubic(size, True) else Image.Resampling.BILINEAR
+    places, (width, height) = sorted(set(bends(size))), image.size
+
+    def strips(length: int, across: int) -> Iterator[tuple[tuple[int, float], ...]]:
+        own, along, other = (torch.tensor(x).double() for x in (places, length, across))
+        edges = sources(own, along, other, size, True).clamp_max(length)
+        return itertools.pairwise(zip(places, edges.tolist(), strict=True))
+
+    narrow, square = (Image.new(image.mode, (size, rows)) for rows in (height, size))
+    for (start, low), (stop, high) in strips(width, height):
+        strip = image.resize((stop - start, height), method, (low, 0, high, height))
+        narrow.paste(strip, (start, 0))
+    for (start, low), (stop, high) in strips(height, width):
+        square.paste(narrow.resize((size, stop - start), method, (0, low, size, high)), (0, start))
     return square
 
 
@@ -138,10 +143,12 @@ def from_pillow(image: Image.Image, size: int | None, reading: Reading = CENTRE)
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image if image.mode == "F" else image.convert("RGB")
     if size is not None and image.size != (size, size):
-        fit = _fit_whole if reading.whole else ImageOps.fit
-        image = fit(image, (size, size), Image.Resampling.BILINEAR)
+        if reading.whole:
+            image = _fit_whole(image, size)
+        else:
+            image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.array(image))
-    return pixels.expand(3, -1, -1) if image.mode == "F" else pixels.permute(2, 0, 1)
+    return pixels.clamp(0, 1).expand(3, -1, -1) if image.mode == "F" else pixels.permute(2, 0, 1)
 
 
 def _stream(file: ImageFile) -> IO[bytes]:

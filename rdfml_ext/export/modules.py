@@ -27,6 +27,10 @@ class BareClassifier(nn.Module):
         )
 
 
+def _as_bytes(values: Tensor) -> Tensor:
+    return (values + 0.5).floor().clamp(0, 255)
+
+
 def as_square(photo: Tensor, size: int, whole: bool) -> Tensor:
     """Turn (H, W, 3) bytes into (1, 3, size, size) floats, as the library reads a file.
 
@@ -35,8 +39,8 @@ def as_square(photo: Tensor, size: int, whole: bool) -> Tensor:
     rows, columns = (torch.arange(photo.shape[axis]).float() for axis in (0, 1))
     pixels = photo.permute(2, 0, 1).float()
     # Pillow takes the columns first, and rounds to bytes after each pass.
-    narrow = (pixels @ resampling(columns, rows, size, whole).T + 0.5).floor()
-    square = (resampling(rows, columns, size, whole) @ narrow + 0.5).floor()
+    narrow = _as_bytes(pixels @ resampling(columns, rows, size, whole).T)
+    square = _as_bytes(resampling(rows, columns, size, whole) @ narrow)
     return square[None] / 255
 
 

@@ -10,6 +10,12 @@ from torch import Tensor
 
 _END_SHARE = 6  # Each end gets a sixth of the square.
 _LEAST_PACE = 0.75  # So an end is squeezed at most 1.5 times as hard as in a plain stretch.
+_CUBIC_FROM = 224
+
+
+def is_cubic(size: int, whole: bool) -> bool:
+    """Say whether the filter is bicubic, on which published models of this size do better."""
+    return whole and size >= _CUBIC_FROM
 
 
 def bends(size: int) -> tuple[int, int, int, int]:
@@ -35,12 +41,16 @@ def sources(places: Tensor, length: Tensor, across: Tensor, size: int, whole: bo
 
 
 def resampling(rows: Tensor, columns: Tensor, size: int, whole: bool) -> Tensor:
-    """Give the (size, rows) weights of Pillow's bilinear filter, for the first of two axes.
+    """Give the (size, rows) weights of Pillow's filter, for the first of two axes.
 
     Each axis is given as its `arange` in floats, so that one trace serves images of every shape.
     """
     places = torch.arange(size + 1, dtype=rows.dtype, device=rows.device)
     edges = sources(places, rows.amax(0) + 1, columns.amax(0) + 1, size, whole)[:, None]
     centres, widths = (edges[1:] + edges[:-1]) / 2, edges[1:] - edges[:-1]
-    weights = (1 - (rows + 0.5 - centres).abs() / widths.clamp_min(1)).relu()
+    away = (rows + 0.5 - centres).abs() / widths.clamp_min(1)
+    weights = (1 - away).relu()
+    if is_cubic(size, whole):  # Catmull and Rom's
+        near, far = 1 + away - 1.5 * away * away, 0.5 * (2 - away).relu() ** 2
+        weights = (1 - away) * torch.where(away < 1, near, far)
     return weights / weights.sum(1, keepdim=True)

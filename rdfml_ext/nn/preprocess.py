@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rdfml_ext._support.errors import InputError, check_count
 from rdfml_ext._support.ranges import RangeWatch
 from rdfml_ext.nn.detail import limit_detail
-from rdfml_ext.nn.framing import resampling
+from rdfml_ext.nn.framing import is_cubic, resampling
 
 MAX_IMAGE_SIZE = 1024
 _LUMA = (0.299, 0.587, 0.114)
@@ -68,15 +68,18 @@ def resize(images: Tensor, size: int, enlarge: str = "bilinear", whole: bool = F
     if height == width == size:
         return images
     wide = images.to(torch.promote_types(images.dtype, torch.float32))
-    if height == width < size:
+    plain = height == width and not is_cubic(size, whole)
+    if plain and height < size:
         return F.interpolate(wide, (size, size), mode=enlarge)
     # The gradient of torch's own antialiasing has no deterministic form on a GPU.
     repeatable = images.is_cpu or not torch.are_deterministic_algorithms_enabled()
-    if height == width <= _MOST_SHRINKING * size and repeatable:
+    if plain and height <= _MOST_SHRINKING * size and repeatable:
         return F.interpolate(wide, (size, size), mode="bilinear", antialias=True)
     rows, columns = (torch.arange(n, dtype=wide.dtype, device=wide.device) for n in (height, width))
     with torch.autocast(wide.device.type, enabled=False):
         down, along = resampling(rows, columns, size, whole), resampling(columns, rows, size, whole)
+        if is_cubic(size, whole):  # It overshoots at edges.
+            return (down @ (wide @ along.T).clamp(0, 1)).clamp(0, 1)
         return down @ wide @ along.T
 
 

@@ -29,6 +29,7 @@ from rdfml_ext.data.images import Reading, content_digest, read_bytes, read_imag
 from rdfml_ext.data.readers import files_at, read_unlabelled
 from rdfml_ext.learners.base import embed
 from rdfml_ext.nn.encoder import Encoder, describe_encoder, input_size
+from rdfml_ext.nn.framing import is_cubic
 from rdfml_ext.nn.preprocess import resize, watch_pixels
 
 T = TypeVar("T")
@@ -135,7 +136,8 @@ class Intake:
         """Give what the head takes for one batch of pixels."""
         dtype, side = dtype_of(self.encoder) or pixels.dtype, input_size(self.encoder)
         pixels = pixels.to(device, dtype)
-        if side and (not self.embeds or pixels.shape[-2] != pixels.shape[-1]):
+        as_the_encoder_would = pixels.shape[-2] == pixels.shape[-1] and self.embeds
+        if side and (is_cubic(side, self.reading.whole) or not as_the_encoder_would):
             pixels = resize(pixels, side, whole=self.reading.whole).expand(-1, 3, -1, -1).to(dtype)
         return embed(self.encoder, pixels) if self.embeds else pixels
 

@@ -15,8 +15,8 @@ from rdfml_ext.pool.cuts import Cut, CutTeacher
 from rdfml_ext.pool.loaded import LoadedTeacher
 from rdfml_ext.pool.standalone import feature_sizes, frozen_encoder, member_of, traced_member
 
-# Beside features of length one. These were chosen on the validation classes of CUB.
-_HEADS_LENGTH = 0.55
+# Beside features of length one. These were chosen on the validation classes of CUB and Flowers.
+_HEADS_LENGTH = 0.5
 _CLASSES_FOR_FULL_LENGTH = 100
 
 
@@ -28,7 +28,7 @@ class _WithHeads(CutTeacher):
     def __init__(self, backbone: LoadedTeacher, cut: Cut, heads: Tensor) -> None:
         super().__init__(backbone, [cut])
         self.register_buffer("heads", heads)
-        self.length = _HEADS_LENGTH * min(1, len(heads) / _CLASSES_FOR_FULL_LENGTH) ** 0.25
+        self.length = _HEADS_LENGTH * min(1, len(heads) / _CLASSES_FOR_FULL_LENGTH)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         [features] = super().forward(images)

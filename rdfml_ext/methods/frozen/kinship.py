@@ -96,8 +96,12 @@ def backbone_of(pool: ModelPool, family: Family) -> LoadedTeacher:
     means = {name: own for name, own in _body(backbone).items() if own.is_floating_point()}
     for count, member in enumerate(family.members[1:], 2):
         for name, tensor in _body(pool[member].load()).items():
-            if name in means and means[name].shape == tensor.shape:
-                means[name].data = means[name].lerp(tensor, 1 / count)
+            if name not in means or (mean := means[name]).shape != tensor.shape:
+                continue
+            if name.endswith("running_var"):  # One member's can be many times the others'.
+                mean.data = mean ** (1 - 1 / count) * tensor ** (1 / count)
+            else:
+                mean.data = mean.lerp(tensor, 1 / count)
     return backbone
 
 
