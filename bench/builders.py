@@ -76,8 +76,7 @@ def published(
         members = [teacher for folder in folders for teacher in lab.pool(folder)]
         pool = rx.ModelPool([*members, *map(rx.Teacher.from_name, names)])
         images = {"images": lab.data.train} if more.get("images") is True else {}
-        long = {"preset": {"long": True}} if kind is rx.PoolDistillation else {}
-        return lab.method(kind, pool, changes=changes, **long | more | images)
+        return lab.method(kind, pool, changes=changes, **more | images)
 
     return build
 

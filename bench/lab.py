@@ -74,7 +74,9 @@ class Lab:
             if self.size == 32 or kind is rx.FrozenFeatures
             else {"encoder.input_size": self.size}
         )
-        config = kind.preset(base or self.preset, **preset or {})
+        # bench/distillation.py measures the default schedule.
+        long = {"long": True} if kind is rx.PoolDistillation else {}
+        config = kind.preset(base or self.preset, **long | (preset or {}))
         config = config.replace({**(budget or {}), **(changes or {}), **sized, **self.changes})
         arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
         if "select" in kind.takes:  # bench/defence.py measures what the defence changes.
