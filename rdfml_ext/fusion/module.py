@@ -68,7 +68,8 @@ class _Forwarded:
         if view is None:
             return self._standard
         method = getattr(view._model, self._name)
-        if not self._always and getattr(method, "__func__", None) is self._standard:
+        inherited = isinstance(method, MethodType) and method.__func__ is self._standard
+        if inherited and not self._always:
             return MethodType(self._standard, view)
 
         @functools.wraps(method)
