@@ -45,7 +45,7 @@ def _call(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Under `torch.compile` on the CPU, whose code is slower than our kernels, leave its graph."""
     if not torch.compiler.is_compiling():
         return run_fused(callee, args, kwargs)
-    on_cpu = bool(args) and isinstance(args[0], torch.Tensor) and args[0].is_cpu
+    on_cpu = len(args) > 0 and isinstance(args[0], torch.Tensor) and args[0].is_cpu
     if on_cpu and not torch.compiler.is_exporting() and graph_may_break():
         return _run_uncompiled(callee, args, kwargs)
     return callee(*args, **kwargs)
