@@ -173,8 +173,10 @@ def graph_may_break() -> bool:
     """Say whether the tracing compiler lets a call out of its graph, unlike `export`."""
     from torch._dynamo.symbolic_convert import tls
 
-    tracer = getattr(tls, "current_tx", None)
-    return tracer is not None and not (tracer.one_graph or tracer.error_on_graph_break)
+    # Traced code cannot ask this itself: there, torch 2.11 always says that it is exporting.
+    if torch.compiler.is_exporting() or (tracer := getattr(tls, "current_tx", None)) is None:
+        return False
+    return not (tracer.one_graph or tracer.error_on_graph_break)
 
 
 outside_compiler = torch._disable_dynamo  # It imports the compiler only when it is first called.

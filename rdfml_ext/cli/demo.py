@@ -80,17 +80,17 @@ def demo(
 
 
 def _say_picks(pools: Mapping[str, ModelPool], rosy: Selector) -> None:
-    rows: list[list[object]] = [["models", "in the pool", "set aside", "guarded", "share of picks"]]
+    rows: list[list[object]] = [["models", "in the pool", "set aside", "share of picks"]]
     verdicts = iter(rosy.verdicts or ())
     for kind, pool in pools.items():
         own = list(itertools.islice(verdicts, len(pool)))
         trusted = [verdict for verdict in own if verdict.trusted]
-        guarded = sum(verdict.trigger is not None for verdict in trusted)
         share = rosy.rsr(verdict.index for verdict in own)
-        rows.append([kind, len(own), len(own) - len(trusted), guarded, f"{share:.0%}"])
+        rows.append([kind, len(own), len(own) - len(trusted), f"{share:.0%}"])
     say()
     say_table(rows)
     say()
+    say("A backdoored model has good features, so it is kept. Guards act on its trigger instead.")
 
 
 def _say_scores(

@@ -46,7 +46,7 @@ def _call(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not torch.compiler.is_compiling():
         return run_fused(callee, args, kwargs)
     on_cpu = len(args) > 0 and isinstance(args[0], torch.Tensor) and args[0].is_cpu
-    if on_cpu and not torch.compiler.is_exporting() and graph_may_break():
+    if on_cpu and graph_may_break():
         return _run_uncompiled(callee, args, kwargs)
     return callee(*args, **kwargs)
 
