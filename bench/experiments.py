@@ -85,7 +85,7 @@ _ATTACKED_ONCE = _ROBUST | {"seeds": 1}
 _TRADING = {
     "RESISTANCE": lambda changes: resistance(changes, {"steps": 500, "encoder.width": 32}),
     "distillation": lambda changes: on_pool(
-        rx.PoolDistillation, changes, True, models=20, budget={"steps": 600, "min_tasks": 20}
+        rx.PoolDistillation, changes, models=20, budget={"steps": 600, "min_tasks": 20}, robust=True
     ),
 }
 _TUNED = 100  # episodes, for learners that tune the encoder on each
