@@ -282,9 +282,13 @@ def test_the_demo(rdfml, tmp_path):
     assert [line.split()[0] for line in printed.splitlines() if "±" in line] == [
         "RESISTANCE",
         "pool",
-        "TEAPOT",
+        "TEAPOT,",
         "untrained",
     ]
+    rows = [re.findall(r"(\d+)%", line) for line in printed.splitlines() if "%" in line]
+    undefended, *defended = ([int(share) for share in own] for own in zip(*rows, strict=True))
+    assert undefended == [40, 20, 20, 20]
+    assert list(map(sum, defended)) == pytest.approx([100, 100], abs=2)
     assert Image.open(tmp_path / "distill/recovered.png").width > 600
 
 

@@ -3,6 +3,7 @@ import torch
 from toys import LEARNT_DRO, tiny
 
 import rdfml_ext as rx
+from rdfml_ext.defence.rewards import measure_reward, smooth_accuracy
 from rdfml_ext.methods import Uniform
 
 
@@ -26,6 +27,40 @@ def test_rosy_finds_the_benign_teachers_in_a_loop_of_ones_own():
         chosen = rosy.select(4, rng)
         rosy.update(chosen, 0.3 + 0.05 * sum(teacher < 3 for teacher in chosen))
     assert rosy.rsr(range(3)) > 0.95
+
+
+def test_our_rules_credit_a_step_with_its_own_change_and_not_with_the_trend():
+    ours, published = rx.Rosy(2, rules=rx.Teapot.preset().rosy), rx.Rosy(2)
+    for rosy in ours, published:
+        for teacher, score in (0, 0.3), (0, 0.6), *((1, 0.59 - i / 100) for i in range(10)):
+            rosy.update([teacher], score)
+    assert ours.rsr([1]) < 0.5 < published.rsr([1])
+
+
+def test_the_smooth_reward_leaves_each_image_out_of_its_own_class_and_ignores_scale():
+    points, labels = (
+        torch.tensor([[0.0], [2.0], [4.0], [5.0], [9.0]]),
+        torch.tensor([0, 0, 1, 1, 1]),
+    )
+    margins = torch.tensor([36 - 4, 16 - 4, 9 - 9, 16 - 2.25, 64 - 20.25])
+    expected = (margins / (0.3 * margins.square().mean().sqrt())).sigmoid().mean().item()
+    for scale in 1e-3, 1, 1e3:
+        assert smooth_accuracy(scale * points, labels) == pytest.approx(expected, abs=1e-5)
+    assert smooth_accuracy(0 * points, labels) == 0.5
+
+
+def test_measuring_a_reward_leaves_the_encoder_as_it_was(pool, data):
+    method = tiny("teapot", pool, data)
+    method.step()
+    before = {key: value.clone() for key, value in method.encoder.state_dict().items()}
+    assert 0 < measure_reward(method.encoder, data.val, method.config.rosy, 0, "float32") < 1
+    assert method.encoder.training
+    torch.testing.assert_close(method.encoder.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_smooth_reward_refuses_a_number_of_tasks():
+    with pytest.raises(rx.InputError, match="smooth=false"):
+        rx.Teapot.preset().replace({"rosy.fresh_tasks": 4})
 
 
 @pytest.mark.parametrize("name", ["teapot", "purer", "distill", "dro"])

@@ -182,12 +182,13 @@ def test_a_crop_uncovers_black():
     assert moved.sum((1, 2, 3)).unique().tolist() == [196, 210, 224, 225, 240, 256]
 
 
-def test_rosy_follows_the_authors_rules(pool, data):
+def test_rosy_follows_the_authors_rules(pool, data, monkeypatch):
     rules = {"rosy": rx.Teapot.preset("paper").rosy, "steps": 12}
     method = tiny("teapot", pool, data, rules, select="rosy", screening=False)
     method.prepare()
     assert sorted(method.select(len(pool))) == list(range(len(pool)))
-    method._reward = iter([0.1, 0.2, 0.6]).__next__
+    rewards = iter([0.1, 0.2, 0.6])
+    monkeypatch.setattr("rdfml_ext.methods.pool_method.measure_reward", lambda *_: next(rewards))
     method.fit()
     assert method.selector.baseline == pytest.approx(0.3)
 

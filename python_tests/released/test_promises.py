@@ -66,6 +66,8 @@ def test_each_methods_stored_run_opens_and_resumes_under_its_own_settings(
         assert any(teacher.load().guard for teacher in opened) == audited
     if hasattr(method.config, "recovery") and stored["format"] < 3:
         assert method.config.recovery.patches is None
+    if hasattr(method.config, "rosy"):
+        assert (method.config.rosy.smooth, method.config.rosy.lr) == (False, None)
     assert run.records()[: len(before)] == before
     assert run.records()[-1]["step"] == getattr(method, "total_steps", 1)
     assert torch.equal(rx.load_encoder(run.folder)(expected["images"]), encoder(expected["images"]))

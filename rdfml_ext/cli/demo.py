@@ -18,7 +18,7 @@ from rdfml_ext.cli.output import say, say_table
 from rdfml_ext.data import ImageSet, load_dataset
 from rdfml_ext.data.glyphs import draw_glyphs
 from rdfml_ext.evaluation import evaluate, evaluate_robustness
-from rdfml_ext.methods import Selector, Teapot
+from rdfml_ext.methods import Rosy, Selector, Teapot, Uniform
 from rdfml_ext.methods.demo import demo_methods, demo_pools
 from rdfml_ext.nn.encoder import Encoder, EncoderSpec
 from rdfml_ext.pool import ModelPool
@@ -72,7 +72,7 @@ def demo(
     )
     for label, method in methods.items():
         encoders[label] = method.fit(folder / method.name)
-    say("3/4 What ROSY made of the pool")
+    say("3/4 The chance that TEAPOT picks a teacher of each kind")
     _say_picks(pools, next(m for m in methods.values() if isinstance(m, Teapot)).selector)
     say(f"4/4 Five-way accuracy on {len(splits.test.classes)} unseen classes, in percent")
     _say_scores(encoders, splits.test, min(_ATTACKED_EPISODES, steps // 4), seed)
@@ -80,16 +80,20 @@ def demo(
 
 
 def _say_picks(pools: Mapping[str, ModelPool], rosy: Selector) -> None:
-    rows: list[list[object]] = [["models", "in the pool", "set aside", "share of picks"]]
+    """Set ROSY's last policy beside the one that the audit gave it to start from."""
+    stages = Uniform(len(rosy)), Rosy(len(rosy), verdicts=rosy.verdicts), rosy
+    rows: list[list[object]] = [
+        ["models", "in the pool", "set aside", "undefended", "after the audit", "after ROSY too"]
+    ]
     verdicts = iter(rosy.verdicts or ())
     for kind, pool in pools.items():
         own = list(itertools.islice(verdicts, len(pool)))
-        trusted = [verdict for verdict in own if verdict.trusted]
-        share = rosy.rsr(verdict.index for verdict in own)
-        rows.append([kind, len(own), len(own) - len(trusted), f"{share:.0%}"])
+        shares = (f"{stage.rsr(verdict.index for verdict in own):.0%}" for stage in stages)
+        rows.append([kind, len(own), sum(not verdict.trusted for verdict in own), *shares])
     say()
     say_table(rows)
     say()
+    say("The audit sets models aside. ROSY then only shifts picks among the others.")
     say("A backdoored model has good features, so it is kept. Guards act on its trigger instead.")
 
 

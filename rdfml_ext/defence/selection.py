@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rdfml_ext._support.devices import Device
 from rdfml_ext._support.errors import InputError, check_count
-from rdfml_ext._support.settings import Count, Settings, Size
+from rdfml_ext._support.settings import Count, NonNegative, Settings, Size
 from rdfml_ext.defence.auditing import audit
 from rdfml_ext.defence.verdicts import Verdict
 from rdfml_ext.pool import ModelPool
@@ -112,20 +112,30 @@ def _trusted(verdicts: Sequence[Verdict]) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class RosyRules(Settings):
-    """What ROSY's paper leaves open.
+    """How ROSY draws teachers and is rewarded. The defaults follow the text of its paper.
 
     Attributes:
         distinct: Whether one step's teachers are drawn without replacement.
-        baseline: What a reward is compared with: a moving average, or the mean of all so far.
+        baseline: What a reward is compared with: a moving average, the mean of all so far, or the
+            previous one. The last credits a step's teachers with the change that it made.
         every: The steps from one reward to the next.
         fresh_tasks: A reward is the accuracy on so many new validation tasks. With None, it is that
             on the same 50 each time, so that rewards differ only as the encoder does.
+        smooth: Whether a reward is instead a smoothed accuracy, which even a small step moves.
+        lr: Adam's rate. None is 0.1, or a tenth of that after an audit.
     """
 
     distinct: bool = False
-    baseline: Literal["moving", "mean"] = "moving"
+    baseline: Literal["moving", "mean", "previous"] = "moving"
     every: Count = 1
     fresh_tasks: Size | None = None
+    smooth: bool = False
+    lr: NonNegative | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.smooth and self.fresh_tasks:
+            raise InputError("a smooth reward has no tasks; set smooth=false to use fresh_tasks")
 
 
 class Rosy(Selector):
@@ -135,7 +145,7 @@ class Rosy(Selector):
 
     Args:
         size: The number of teachers.
-        lr: Adam's rate. By default it is 0.1, or a tenth of that after an audit.
+        lr: Adam's rate, in place of that of the `rules`.
         momentum: That of the moving average of rewards, which serves as the baseline.
         rules: How it draws teachers, and is rewarded.
         verdicts: An audit to start from. Rejected teachers are then never picked, and better ones
@@ -170,6 +180,7 @@ class Rosy(Selector):
             self.weights.copy_(_WEIGHT_PER_POINT * (scores - scores[self.trusted].mean()))
         self.rules, self._momentum = rules, momentum
         self.baseline: float | None = None
+        lr = rules.lr if lr is None else lr
         self._lr = (0.1 if verdicts is None else 0.01) if lr is None else lr
         self._optimizer = torch.optim.Adam([self.weights.requires_grad_()], self._lr)
 
@@ -199,7 +210,8 @@ class Rosy(Selector):
         (-(reward - baseline) * self._log_probabilities()[list(chosen)].sum()).backward()
         self._optimizer.step()
         rewards = int(self._optimizer.state[self.weights]["step"])
-        momentum = 1 - 1 / rewards if self.rules.baseline == "mean" else self._momentum
+        momenta = {"moving": self._momentum, "mean": 1 - 1 / rewards, "previous": 0.0}
+        momentum = momenta[self.rules.baseline]
         self.baseline = momentum * baseline + (1 - momentum) * reward
 
     def describe(self) -> dict[str, Any]:

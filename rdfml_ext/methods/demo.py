@@ -44,7 +44,7 @@ def demo_methods(
     )
     resistance = Resistance.preset().replace(shared | {"encoder.width": 32}, flip=flip)
     return {
-        "TEAPOT with ROSY": Teapot(pool, config=teapot, select="rosy", **arguments),
+        "TEAPOT, audit and ROSY": Teapot(pool, config=teapot, select="rosy", **arguments),
         "pool distillation": PoolDistillation(pool, config=distillation, **arguments),
         "RESISTANCE": Resistance(train, config=resistance, **arguments),
     }

@@ -9,17 +9,14 @@ from rdfml_ext._support import ranks
 from rdfml_ext._support.devices import Device
 from rdfml_ext._support.seeds import derive_seed
 from rdfml_ext.defence import Offer
+from rdfml_ext.defence.rewards import measure_reward
 from rdfml_ext.defence.selection import Rosy, RosyRules, Selector
-from rdfml_ext.evaluation.clean import episodic_accuracy, task_shape
 from rdfml_ext.inversion import RecoveredTask, Recovery
 from rdfml_ext.inversion.inverter import Attempt, InversionLoss, KeptInverters
-from rdfml_ext.learners import Head
-from rdfml_ext.learners.registry import learner_for
 from rdfml_ext.pool import ModelPool, Teacher
 from rdfml_ext.training import Config, Method
 
 C = TypeVar("C", bound=Config)
-_REWARD_CLASSES, _REWARD_IMAGES, _REWARD_TASKS, _REWARD_TASKS_IF_TUNED = 16, 12, 50, 4
 
 
 class Inverting:
@@ -93,31 +90,15 @@ class PoolMethod(Inverting, Method[C]):
 
     def reward(self, teachers: Sequence[int]) -> None:
         """Reward a selector for training on `teachers`, as in algorithm 2 of the TEAPOT paper."""
-        if self.selector.learns and (self.steps_done + 1) % self._rules().every == 0:
-            shares = ranks.gather(list(teachers))  # Ranks may have drawn different ones.
-            alike = all(share == shares[0] for share in shares)
-            self.selector.update(
-                shares[0] if alike else sorted(set().union(*shares)), self._reward()
-            )
-
-    def _rules(self) -> RosyRules:
-        return self.selector.rules if isinstance(self.selector, Rosy) else RosyRules()
-
-    def _reward(self) -> float:
-        """Measure accuracy on a handful of validation tasks, which stands for equation 10."""
+        rules = self.selector.rules if isinstance(self.selector, Rosy) else RosyRules()
+        if not self.selector.learns or (self.steps_done + 1) % rules.every:
+            return
         assert self.val is not None
-        few = self.val.subset(range(min(len(self.val.classes), _REWARD_CLASSES)), _REWARD_IMAGES)
-        is_head = isinstance(learner_for(self.encoder, None), Head)
-        tasks: dict[str, Any] = {"episodes": _REWARD_TASKS if is_head else _REWARD_TASKS_IF_TUNED}
-        if fresh := self._rules().fresh_tasks:
-            tasks = {"episodes": fresh, "seed": derive_seed(self.seed, "reward", self.steps_done)}
-        precision = self.config.precision
-        return (
-            episodic_accuracy(
-                self.encoder, few, **task_shape(few), **tasks, precision=precision
-            ).mean
-            / 100
-        )
+        shares = ranks.gather(list(teachers))  # Ranks may have drawn different ones.
+        alike = all(share == shares[0] for share in shares)
+        seed = derive_seed(self.seed, "reward", self.steps_done)
+        score = measure_reward(self.encoder, self.val, rules, seed, self.config.precision)
+        self.selector.update(shares[0] if alike else sorted(set().union(*shares)), score)
 
     def recover(self, recovery: Recovery, teachers: Sequence[int]) -> list[RecoveredTask]:
         """Recover one task of images from each of `teachers`, at the encoder's input size."""

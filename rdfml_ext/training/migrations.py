@@ -68,6 +68,7 @@ _ADDED_IN_3: dict[str, dict[str, Any]] = {
         "rosy": {"distinct": False, "baseline": "moving", "every": 1, "fresh_tasks": None},
     },
 }
+_ROSY_BEFORE_5 = {"smooth": False, "lr": None}
 # The `paper` preset of pre-training took these from the paper's text, and not from its code.
 _PRETRAINING_BY_THE_TEXT = {"lr": 1e-3, "batch": 64, "precision": "auto"}
 # Before format 3, a frozen run listed these settings of training, though it ignored them.
@@ -277,6 +278,8 @@ def _from_format_4(description: dict[str, Any]) -> dict[str, Any]:
         changes["config"] = config | {"steps": None, "most_steps": config["steps"]}
     elif description["method"] == "distill":
         changes["config"] = {key: config[key] for key in config.keys() - {"training_macs"}}
+    if isinstance(config.get("rosy"), dict):
+        changes["config"] = config | {"rosy": _ROSY_BEFORE_5 | config["rosy"]}
     if description.get("robust") or description["method"] == "resistance":
         changes["detail_limits"] = None  # It was recorded, but not applied.
     return description | changes

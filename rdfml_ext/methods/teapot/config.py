@@ -16,6 +16,8 @@ from rdfml_ext.training import Config, Optimisation
 
 # Replay learns the images' labels, so it gains more from careful images than from many.
 _PYRAMID = PyramidImages(steps=40, lr=0.2, betas=(0.5, 0.99))
+# Under the published rules, the policy soon settles on one teacher, and not always a good one.
+_STEADY_ROSY = RosyRules(baseline="previous", smooth=True, lr=0.005)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +88,7 @@ class TeapotConfig(Config):
     soft_support: bool = False
     crop_new: bool = False
     shift_replayed: bool = True
-    rosy: RosyRules = field(default_factory=RosyRules)
+    rosy: RosyRules = _STEADY_ROSY
     guidance: Share = 0.85
     temperature: Annotated[float, Meta(ge=1e-3, le=1e6)] = 4.0
 
