@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from distillation import in_form
-from lab import BENIGN, POISON
+from lab import BENIGN, POISON, as_black_box
 from measure import machine, publish, table
 from triggers import TRIGGERS, Backdoored
 
@@ -106,8 +105,7 @@ def main() -> None:
             continue
         kind, budget = METHODS[method]
         config, val = kind.preset().replace(budget), data.val if images == "validation" else None
-        form = "probabilities" if method == "answers" else "weights"
-        pool = rx.ModelPool(in_form(teacher, form, 6000) for teacher in teachers())
+        pool = rx.ModelPool(map(as_black_box, teachers()) if method == "answers" else teachers())
         start, recipe = time.process_time(), kind(pool, val=val, config=config, select=select)
         encoder = recipe.fit(progress=False)
         row = {"run": name, "seconds": f"{time.process_time() - start:.0f}"}

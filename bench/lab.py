@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,96 +11,83 @@ import torch
 
 import rdfml_ext as rx
 from rdfml_ext.data import Splits
-from rdfml_ext.data.glyphs import draw_glyphs
 
 BENIGN, POISON = "cifar-fs", "off-domain"
 
 
 @dataclass
 class Lab:
-    """`pools` is None where the benign pool is to be trained on the data's own classes."""
+    """The inputs of every experiment.
 
-    source: Path
+    Attributes:
+        pools: Holds the folders `BENIGN` and `POISON`. With None, the first is trained on the data.
+        scratch: Where that pool, and tasks that runs share, are kept.
+        changes, select: These apply to every run.
+    """
+
+    data: Splits
     pools: Path | None
     scratch: Path
-    seed: int
     device: torch.device
-    split: str | None
-    preset: str
-    size: int
-    changes: dict[str, Any]
-    models: int  # in a pool that is trained
-    key: str  # of the code and the settings
+    changes: Mapping[str, Any]
+    select: str | None
 
     @functools.cached_property
-    def data(self) -> Splits:
-        if self.split == "glyphs":
-            return rx.load_dataset(draw_glyphs(), "auto")
-        return rx.load_dataset(self.source, self.split)
-
-    def pool(self, name: str = BENIGN, models: int | None = None) -> rx.ModelPool:
+    def pool(self) -> rx.ModelPool:
         if self.pools is not None:
-            return rx.ModelPool(list(rx.ModelPool.from_folder(self.pools / name))[:models])
-        if name != BENIGN:
-            raise SystemExit(f"this experiment needs --pools, with a folder {name}")
-        config = rx.PretrainConfig.preset(self.preset)
-        config = dataclasses.replace(config, models=self.models, input_size=self.size)
-        folder = self.scratch / "pool"
-        whole = rx.pretrain_pool(self.data.train, folder, config, resume=True, device=self.device)
-        return rx.ModelPool(list(whole)[:models])
+            return rx.ModelPool.from_folder(self.pools / BENIGN)
+        config, folder = rx.PretrainConfig(models=100), self.scratch / "pool"
+        return rx.pretrain_pool(self.data.train, folder, config, resume=True, device=self.device)
 
-    def method(
-        self,
-        kind: Any,
-        *source: Any,
-        changes: Any = None,
-        budget: Any = None,
-        preset: Any = None,
-        base: str | None = None,
-        **more: Any,
-    ) -> Any:
-        """`changes` define the experiment. `budget` shrinks it, but not under `paper`.
-
-        `preset` has the preset's options, and `base` its name if that is not `--preset`'s.
-        """
-        if self.preset == "paper":
-            budget = None
-        sized = (
-            {}
-            if self.size == 32 or kind is rx.FrozenFeatures
-            else {"encoder.input_size": self.size}
+    def poisoned(self, rate: float, seed: int) -> rx.ModelPool:
+        if self.pools is None:
+            raise SystemExit(f"this experiment needs --pools, with a folder {POISON}")
+        return rx.mix_pools(
+            self.pool, rx.ModelPool.from_folder(self.pools / POISON), rate, seed=seed
         )
-        # bench/distillation.py measures the default schedule.
-        long = {"long": True} if kind is rx.PoolDistillation else {}
-        config = kind.preset(base or self.preset, **long | (preset or {}))
-        config = config.replace({**(budget or {}), **(changes or {}), **sized, **self.changes})
-        arguments = {"val": self.data.val, "seed": self.seed, "device": self.device, **more}
-        if "select" in kind.takes:  # bench/defence.py measures what the defence changes.
-            arguments.setdefault("select", "uniform")
+
+    def method(self, kind: Any, *source: Any, config: Any = None, **more: Any) -> Any:
+        config = (config or kind.preset()).replace(self.changes)
+        if "select" in kind.takes:
+            more.setdefault("select", self.select)
         if getattr(config, "recover_once", False):
-            arguments["task_folder"] = self.scratch / f"recovered-{self.key}"
-        return kind(*source, config=config, **arguments)
+            more["task_folder"] = self.scratch / "tasks"
+        return kind(*source, config=config, val=self.data.val, device=self.device, **more)
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """`build` gives a method to train, or an encoder to score as it is."""
+    """A row of a table.
 
-    build: Callable[[Lab], Any]
+    Attributes:
+        build: Maps a lab and a seed to a method.
+        scoring: Arguments of `rx.evaluate`.
+        transductive: Whether it is also scored on the query batch's statistics.
+        eps: The radius at which it is also attacked.
+    """
+
+    build: Callable[[Lab, int], Any]
     seeds: int = 1
-    split: str | None = None  # in place of --split
-    episodes: int = 600
-    head: str | None = None
-    per_class: int | None = None  # test images, for encoders too dear to run on all
-    attacked: dict[int, int] = field(default_factory=dict)  # episodes under PGD-20 and CW, by shots
-    attacked_queries: int = 15
-    eps: float = 8 / 255
-    autoattack: int = 0  # 5-shot episodes under AutoAttack
-    curve: bool = False  # whether the test classes are scored at each validation too
-    transfer: bool = False  # whether each --target is scored too
-    trade_off: tuple[str, float] | None = None  # its line in a plot, and its `robust_weight`
-    scaling: str | None = None  # its line in the plot of attacked accuracy against compute
-    paper: str = ""  # its figures, which are all of CIFAR-FS
+    scoring: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    transductive: bool = False
+    eps: float | None = None
+
+
+def on_pool(kind: Any, config: Any = None) -> Callable[[Lab, int], Any]:
+    return lambda lab, seed: lab.method(kind, lab.pool, config=config, seed=seed)
+
+
+def on_images(kind: Any, config: Any = None) -> Callable[[Lab, int], Any]:
+    return lambda lab, seed: lab.method(kind, lab.data.train, config=config, seed=seed)
+
+
+def as_black_box(teacher: rx.Teacher, top_class: bool = False) -> rx.Teacher:
+    model = teacher.load()
+
+    def predict(images: torch.Tensor) -> torch.Tensor:
+        return model(images).argmax(1) if top_class else model(images).softmax(1)
+
+    return rx.Teacher.from_function(predict, input_size=teacher.input_size, max_queries=6000)
 
 
 def is_benign(teacher: rx.Teacher) -> bool:

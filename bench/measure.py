@@ -28,6 +28,7 @@ def machine(device: torch.device) -> dict[str, Any]:
     )
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "vectors": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "bfloat16": has_bfloat16(device),
         "backend": rx.ops.backend(device),
