@@ -36,7 +36,8 @@ format: .venv/.dev
 	$(BIN)/clang-format -i $(NATIVE_SOURCES) $(NATIVE_TESTS)
 
 docs: .venv/.built .venv/.dev
-	$(BIN)/pdoc --docformat google --output-directory build/api rdfml_ext
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site --doctree-dir build/doctrees . build/site
+	cp build/site/README.html build/site/index.html
 
 wheel:
 	PYTHON=$(PYTHON) bash .ci/fresh-install $(ARGS)

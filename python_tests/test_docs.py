@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from toys import TINY, clusters, write_photos
+from toys import TINY, clusters, same_weights, shapes, write_class_folders, write_photos
 
 import rdfml_ext as rx
 from rdfml_ext._support.settings import explain
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "examples/ports/README.md"])
 BIRDS = [f"{bird}/{i}.jpg" for bird in ("robin", "wren") for i in range(12)]
 
 
@@ -60,25 +60,33 @@ def test_the_readme(loop, pool_folder, short_runs):
     assert found.classifier.predict("photos") == ["robin"]
 
 
-def test_the_pages_on_ops_and_fusion(loop, native):
+def test_the_way_in_to_the_kernels(loop, native):
+    found = run(python_blocks("docs/kernels.md")[:2], **loop, torch=torch)
+    assert found.made.grad.any()
+    assert (found.attacked - found.images).abs().max() == pytest.approx(8 / 255, rel=1e-3)
+    assert found.broken.shape == found.labels.shape
+
+
+def test_the_pages_on_ops_attacks_and_fusion(loop, native):
     mean, std = torch.full((3, 1, 1), 0.5), torch.full((3, 1, 1), 0.25)
     clean, classes = (loop["images"] - mean) / std, (loop["labels"] + 1) % 4
     step = {"mean": mean, "std": std, "clean": clean, "adv": clean, "grad": torch.randn_like(clean)}
-    blocks = python_blocks("docs/ops.md") + python_blocks("docs/fuse.md")
+    pages = (python_blocks(f"docs/{page}.md") for page in ("ops", "attacks", "fuse"))
+    blocks = [block.replace("10_000", "20") for own in pages for block in own]
+    blocks += python_blocks("docs/kernels.md")[2:]
     found = run(blocks, **loop, **step, targets=loop["labels"], classes=classes)
     assert ((found.adv - clean) * std).abs().max() == pytest.approx(2 / 255, rel=1e-3)
     assert (found.adversarial - found.images).abs().max() == pytest.approx(8 / 255, rel=1e-3)
+    assert len(found.radii) == len(found.images)
     torch.testing.assert_close(found.logits, found.model(found.images))
 
 
-def test_the_page_on_classifiers(pool, short_runs):
-    rx.PoolDistillation(pool, images="shapes", select="uniform").fit(out="runs/a")
-    images, more = clusters([4, 4], 1, 0.1)[0], clusters([4], 1, 0.1, first=2)[0]
-    given = {"images": images, "labels": ["cat"] * 4 + ["dog"] * 4, "photos": images}
-    blocks = [block.replace("10_000", "20") for block in python_blocks("docs/classifiers.md")]
-    found = run(blocks, **given, more_images=more, more_labels=["owl"] * 4)
-    assert found.classifier.predict(more) == ["owl"] * 4
-    assert len(found.radii) == len(images)
+def test_the_page_on_runs(pool_folder, short_runs):
+    shutil.copytree(pool_folder, "models")
+    write_class_folders(Path("images"), shapes())
+    found = run([block.replace("20_000", "3") for block in python_blocks("docs/runs.md")])
+    assert (found.method.finished, found.method.encoder.spec.width) == (True, 64)
+    assert same_weights(rx.load_encoder("runs/a"), found.encoder)
 
 
 def test_the_page_on_pools(pool_folder, short_runs):
@@ -93,10 +101,10 @@ def test_the_page_on_pools(pool_folder, short_runs):
     assert rx.load_encoder("runs/asked").dim == found.encoder.dim
 
 
-def test_the_tutorial_does_what_it_says():
+def test_the_page_on_photos_does_what_it_says():
     write_photos(Path("birds"), clusters([12] * 2, 1, 0.2)[0], BIRDS)
     write_photos(Path("inbox"), clusters([12] * 2, 2, 0.2)[0], BIRDS)
-    found = run(python_blocks("docs/tutorial.md"))
+    found = run(python_blocks("docs/photos.md"))
     assert sum(a == b.split("/")[0] for a, b in zip(found.answers, BIRDS, strict=True)) >= 20
     assert found.review.accuracy == 1
     assert found.answer == "robin"
@@ -112,7 +120,7 @@ def test_the_tutorial_on_teapot():
 
 
 def test_the_tests_that_the_manual_names_exist():
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/methods.md").read_text()))
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/papers.md").read_text()))
     source = "".join(file.read_text() for file in ROOT.glob("python_tests/**/*.py"))
     assert named
     assert named <= set(re.findall(r"def (test_\w+)", source))

@@ -31,6 +31,16 @@ def test_the_example_of_a_pool_learns(tmp_path, monkeypatch):
     assert found["answers"] == ["cat", "dog"]
 
 
+def test_adversarial_querying_learns_to_withstand_its_attack(data):
+    kind = runpy.run_path(ROOT / "bench/adversarial_querying.py")["AdversarialQuerying"]
+    small = {"encoder": rx.EncoderSpec(width=16, input_size=16), "ways": 5, "attack_steps": 2}
+    method = kind(data.train, config=kind.preset(steps=100, **small))
+    method.prepare()
+    before = rx.evaluate_robustness(method.encoder, data.test, attacks="pgd", episodes=3)
+    after = rx.evaluate_robustness(method.fit(), data.test, attacks="pgd", episodes=3)
+    assert after.worst.mean > before.worst.mean + 15
+
+
 PUBLIC_CLASSES = {
     name: getattr(module, name)
     for module in (rx, rx.ops, rx.attacks, rx.inversion, rx.learners, rx.nn)
@@ -49,9 +59,7 @@ def test_each_public_class_has_an_example_that_runs(name, pool, data):
     assert (failed, tried > 0) == (0, True)
 
 
-def test_the_api_reference_describes_every_name_and_the_extension_points():
-    pdoc = pytest.importorskip("pdoc.doc")
-    package = pdoc.Module.from_name("rdfml_ext")
-    undocumented = [m.name for m in package.own_members if m.kind != "module" and not m.docstring]
-    assert undocumented == []
-    assert {"setup", "train_step", "variant"} <= package.members["Method"].members.keys()
+def test_every_public_name_is_described_for_the_api_reference():
+    modules = rx, rx.ops, rx.attacks, rx.inversion, rx.learners, rx.nn
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    assert [name for name, value in public.items() if not value.__doc__] == []

@@ -145,6 +145,11 @@ def write_photos(folder, images, names):
     return folder
 
 
+def write_class_folders(folder, data):
+    images, labels = zip(*data, strict=True)
+    return write_photos(folder, images, [f"{label}/{i}.png" for i, label in enumerate(labels)])
+
+
 def clusters(counts, seed, noise=0.6, first=0):
     """Noisy copies of one 8x8 picture for each class from `first` on, and their labels."""
     centres = torch.rand(40, 3, 8, 8, generator=torch.Generator().manual_seed(0))

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from PIL import Image
-from toys import KINDS, LEARNT_DRO, flags
+from toys import KINDS, LEARNT_DRO, flags, write_class_folders
 
 import rdfml_ext as rx
 from rdfml_ext.cli import COMMANDS, main
@@ -20,11 +20,7 @@ from rdfml_ext.training import Run
 def folders(data, tmp_path_factory):
     root = tmp_path_factory.mktemp("images")
     for part in ("train", "val", "test"):
-        for i, (image, label) in enumerate(data[part]):
-            (root / part / label).mkdir(parents=True, exist_ok=True)
-            Image.fromarray((255 * image).round().byte().permute(1, 2, 0).numpy()).save(
-                root / part / label / f"{i}.png"
-            )
+        write_class_folders(root / part, data[part])
     return root
 
 

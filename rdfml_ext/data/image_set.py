@@ -132,7 +132,7 @@ class ImageSet(Dataset[tuple[Tensor, Any]]):
         return result
 
     def load(self, indices: Tensor, size: int | None = None, reading: Reading = CENTRE) -> Tensor:
-        """Give (*indices.shape, 3, size, size) floats in [0, 1]; by default at `image_size`."""
+        """Give `(*indices.shape, 3, size, size)` floats in [0, 1]; by default at `image_size`."""
         images = self._source.read(self._rows[indices.flatten()], size or self.image_size, reading)
         return images.unflatten(0, indices.shape)
 

@@ -37,7 +37,7 @@ class MemoryBank:
             class then starts with as many of those, and goes on with the others.
 
     Attributes:
-        tasks, added: The `RecoveredTask`s that it holds, and how many it has ever been given.
+        tasks, added: Each `RecoveredTask` that it holds, and how many it has ever been given.
 
     Example:
         >>> bank, images = rx.MemoryBank(capacity=20), torch.zeros(5, 4, 3, 8, 8, dtype=torch.uint8)

@@ -16,7 +16,7 @@ def channel_moments(x: Tensor, *, per_sample: bool = False) -> tuple[Tensor, Ten
     """Compute the mean and the biased variance of each channel, from one read of `x`.
 
     Args:
-        x: (N, C, *), not empty. Contiguous and channels-last tensors are not copied.
+        x: `(N, C, *)`, not empty. Contiguous and channels-last tensors are not copied.
         per_sample: Take each image's own moments.
 
     Returns:
@@ -46,7 +46,7 @@ def bn_stat_loss(
     Reads `x` once forward and once backward, and stays accurate when the mean dwarfs the spread.
 
     Args:
-        x: (N, C, *), not empty. Contiguous and channels-last tensors are not copied.
+        x: `(N, C, *)`, not empty. Contiguous and channels-last tensors are not copied.
         running_mean, running_var: (C,), of any float dtype.
         distance: "l2", or "squared" for the squares of those norms.
 

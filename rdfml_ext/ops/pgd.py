@@ -28,7 +28,7 @@ def pgd_step(
     """Ascend along `grad`, project onto the `eps` ball around `clean`, and clip to `bounds`.
 
     Args:
-        adv, clean, grad: (N, *), of one shape. None is copied if all have one dtype and are all
+        adv, clean, grad: `(N, *)`, of one shape. None is copied if all have one dtype and are all
             contiguous or all channels-last.
         step_size, eps: Numbers, or tensors that broadcast to `adv`: (N, 1, 1, 1) by sample, or
             (C, 1, 1) by channel. Under "l2", values by channel scale each channel's unit, so that

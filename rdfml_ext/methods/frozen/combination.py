@@ -1,7 +1,7 @@
 """Which members to put side by side, and with what weights.
 
-Only two things are chosen: how far down the ranking to go, and how fast the weights fall along it.
-So few choices cannot overfit the validation classes, and a poor member is never reached.
+Only two things are chosen: how many of the best members to take, and how much more the better ones
+weigh. So few choices cannot overfit the validation classes.
 """
 
 import math

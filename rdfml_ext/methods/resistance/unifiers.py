@@ -1,4 +1,4 @@
-"""The ways in which RESISTANCE's learners become one encoder. See docs/methods.md."""
+"""The ways in which RESISTANCE's learners become one encoder. See docs/papers.md."""
 
 import copy
 import math
