@@ -7,6 +7,7 @@ from torch import nn
 from toys import same_weights, tiny
 
 import rdfml_ext as rx
+from rdfml_ext.nn.backbones import PooledResNet12
 
 KEY = "features.2.conv.weight"
 
@@ -66,7 +67,7 @@ def test_the_curriculum_of_purer_acts_only_after_its_warm_up(pool, data):
     assert not same_weights(plain, early)
 
 
-@pytest.mark.parametrize("kind", [rx.nn.Conv4, rx.nn.ResNet12])
+@pytest.mark.parametrize("kind", [rx.nn.Conv4, rx.nn.ResNet12, PooledResNet12])
 def test_average_allows_for_each_teachers_normalisation(kind, data):
     """Two teachers that compute one function, from images normalised in different ways."""
     plain = kind(4, 3, input_size=16).eval()

@@ -153,7 +153,7 @@ def test_global_perturbations_start_pgd_and_are_off_for_single_steps(make, monke
         {"unify": "feature-distillation"},
         {"learners": "similarity", "attack": "n-fgsm"},
         {"learners": "concept", "attack": "none"},
-        {"encoder.arch": "resnet12", "attack_loss": "cross-entropy", "steps": 2},
+        {"encoder.arch": "resnet12", "attack_loss": "kl", "steps": 2},
     ],
     ids=str,
 )
@@ -163,6 +163,17 @@ def test_every_variant_trains_what_it_saves(changes, make, tmp_path):
     trained = method.fit(tmp_path)(images)
     assert not torch.allclose(trained, untrained)
     assert torch.equal(rx.load_encoder(tmp_path)(images), trained)
+
+
+def test_the_default_attack_ascends_the_loss_of_the_true_labels(make):
+    method, objectives = make(), []
+
+    def adversary(objective, clean, *_):
+        objectives.append(objective(clean))
+        return clean
+
+    solved = method.learners["concept"].solve(method._draw_episode(), adversary, None)
+    torch.testing.assert_close(objectives, [F.cross_entropy(solved.logits, solved.labels)])
 
 
 @pytest.mark.filterwarnings("ignore:catastrophic")

@@ -15,7 +15,7 @@ from rdfml_ext.nn.generator import ConditionalGenerator, UpsampleConv
 from rdfml_ext.nn.preprocess import resize
 
 
-@pytest.mark.parametrize("arch", ["conv4", "smooth-conv4"])
+@pytest.mark.parametrize("arch", ["conv4", "smooth-conv4", "pooled-resnet12"])
 def test_training_with_and_without_the_kernels_ends_alike(arch, native, device):
     first = BACKBONES[arch](6, 3, input_size=16).to(device, torch.float64)
     models = {"native": first, "reference": copy.deepcopy(first)}

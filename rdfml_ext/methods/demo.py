@@ -42,7 +42,9 @@ def demo_methods(
     distillation = PoolDistillation.preset().replace(
         of_pool, min_tasks=len(pool), rounds=6, images_per_round=min(1024, 4 * steps)
     )
-    resistance = Resistance.preset().replace(shared | {"encoder.width": 32}, flip=flip)
+    resistance = Resistance.preset().replace(
+        shared | {"encoder.width": (16, 32, 32, 32)}, flip=flip
+    )
     return {
         "TEAPOT, audit and ROSY": Teapot(pool, config=teapot, select="rosy", **arguments),
         "pool distillation": PoolDistillation(pool, config=distillation, **arguments),

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 from rdfml_ext._support.errors import check_count
 from rdfml_ext._support.registry import Registry, register
 from rdfml_ext.fusion import call_fused
-from rdfml_ext.nn.block import ConvBlock, ResidualBlock, SmoothBlock, SmoothResidualBlock
+from rdfml_ext.nn.block import (
+    ConvBlock,
+    PooledResidualBlock,
+    ResidualBlock,
+    SmoothBlock,
+    SmoothResidualBlock,
+)
 from rdfml_ext.nn.preprocess import MAX_IMAGE_SIZE
 
 MAX_WIDTH = 1024
@@ -71,7 +77,7 @@ class Conv4(Backbone):
     """
 
     name = "conv4"
-    _block: ClassVar[type[ConvBlock]] = ConvBlock
+    _block_type: ClassVar[type[ConvBlock]] = ConvBlock
 
     def __init__(
         self,
@@ -85,13 +91,13 @@ class Conv4(Backbone):
         self.width = widths = _four_widths(width if isinstance(width, Sequence) else [width] * 4)
         check_count("input_size", input_size, 16, MAX_IMAGE_SIZE)
         check_count("in_channels", in_channels, 1, 3)
-        self.features = nn.Sequential(
-            *(
-                self._block(nn.Conv2d(*channels, 3, padding=1), nn.BatchNorm2d(channels[1]))
-                for channels in itertools.pairwise([in_channels, *widths])
-            )
-        )
+        pairs = itertools.pairwise([in_channels, *widths])
+        self.features = nn.Sequential(*itertools.starmap(self._block, pairs))
         self.classifier = _classifier(widths[-1] * (input_size // 16) ** 2, num_classes)
+
+    def _block(self, in_channels: int, out_channels: int) -> nn.Module:
+        conv = nn.Conv2d(in_channels, out_channels, 3, padding=1)
+        return self._block_type(conv, nn.BatchNorm2d(out_channels))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(call_fused(self.features, x).flatten(1))
@@ -106,7 +112,20 @@ class SmoothConv4(Conv4):
     """
 
     name = "smooth-conv4"
-    _block = SmoothBlock
+    _block_type = SmoothBlock
+
+
+@register
+class PooledResNet12(Conv4):
+    """A `SmoothConv4` with a residual pair of convolutions after each pooling: twelve in all.
+
+    A ResNet-12 pools at the end of a block, and so costs over twice as much at the same widths.
+    """
+
+    name = "pooled-resnet12"
+
+    def _block(self, in_channels: int, out_channels: int) -> nn.Module:
+        return PooledResidualBlock(in_channels, out_channels)
 
 
 @register

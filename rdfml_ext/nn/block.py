@@ -58,3 +58,23 @@ class SmoothResidualBlock(ResidualBlock):
     def forward(self, x: Tensor) -> Tensor:
         activated = F.silu(self.main(x) + self.shortcut(x))
         return F.avg_pool2d(activated, 2, ceil_mode=True, count_include_pad=False)
+
+
+class PooledResidualBlock(nn.Module):
+    """A `SmoothBlock`, and then two convolutions beside a shortcut, on a quarter of the pixels."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+
+        def normalised(channels: int) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
+            conv = nn.Conv2d(channels, out_channels, 3, padding=1, bias=False)
+            return conv, nn.BatchNorm2d(out_channels)
+
+        self.pooled = SmoothBlock(*normalised(in_channels))
+        self.residual = nn.Sequential(
+            *normalised(out_channels), nn.SiLU(), *normalised(out_channels), nn.SiLU()
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.pooled(x)
+        return x + self.residual(x)

@@ -32,8 +32,8 @@ class EncoderSpec(Settings):
     """All that is needed to rebuild an encoder around its weights.
 
     Attributes:
-        arch: The backbone: "conv4", "smooth-conv4", "resnet12", "smooth-resnet12" or another
-            registered name.
+        arch: The backbone: "conv4", "smooth-conv4", "resnet12", "smooth-resnet12",
+            "pooled-resnet12" or another registered name.
         width: Its channels: one number, or one for each block.
         input_size: The side that images are resized to.
         projection: The size of a linear layer on top of the backbone, if there is one.

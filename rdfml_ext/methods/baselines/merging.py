@@ -102,9 +102,10 @@ class WeightMerging(PoolMethod[C]):
             own.copy_((part.clamp_min(0) if key.endswith("running_var") else part).view(own.shape))
 
 
-# The convolutions that read the image in Conv4 and ResNet12, and the BatchNorm after each.
+# The convolutions that read the image in the built-in backbones, and the BatchNorm after each.
 _STEMS = {
     "features.0.conv": "features.0.bn",
+    "features.0.pooled.conv": "features.0.pooled.bn",
     "features.0.main.0": "features.0.main.1",
     "features.0.shortcut.0": "features.0.shortcut.1",
 }

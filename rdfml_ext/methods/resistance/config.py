@@ -43,7 +43,7 @@ class ResistanceConfig(Config):
         attack_from: The share of the run that is natural training, whose steps cost half as much.
         eps_ramp: The share of the run, after that, over which the radius rises from zero to `eps`.
         scales: The shares of `encoder.input_size` that images are shrunk to, each for an equal part
-            of the run. Below one, the backbone must take any size, as a ResNet-12 does.
+            of the run. Below one, the backbone must take any size, as "smooth-resnet12" does.
 
     Example:
         >>> rx.ResistanceConfig().replace(robust_weight=3.0).robust_weight
@@ -53,9 +53,11 @@ class ResistanceConfig(Config):
     steps: Count = 5000
     validate_every: Count = 500
     encoder: EncoderSpec = field(
-        default_factory=lambda: EncoderSpec("smooth-conv4", width=64, normalize=True)
+        default_factory=lambda: EncoderSpec("pooled-resnet12", (16, 48, 64, 64), normalize=True)
     )
-    optimisation: Optimisation = field(default_factory=lambda: Optimisation(weight_decay=0.05))
+    optimisation: Optimisation = field(
+        default_factory=lambda: Optimisation(lr=0.004, weight_decay=0.3)
+    )
     ways: Several = 16
     shots: Size = 2
     queries: Size = 3
@@ -66,7 +68,7 @@ class ResistanceConfig(Config):
         "co-distillation", "prediction-ensemble", "feature-ensemble", "feature-distillation"
     ] = "co-distillation"
     attack: Literal["pgd", "rs-fgsm", "n-fgsm", "none"] = "n-fgsm"
-    attack_loss: Literal["kl", "cross-entropy"] = "kl"
+    attack_loss: Literal["kl", "cross-entropy"] = "cross-entropy"
     eps: NonNegative = 8 / 255
     attack_steps: Count = 7
     step_size: Share = 2 / 255
@@ -93,13 +95,11 @@ class ResistanceConfig(Config):
 
 
 RESNET12 = ResistanceConfig().replace(
-    {"encoder.arch": "smooth-resnet12", "encoder.width": (32, 64, 96, 128)},
-    steps=10_000,
-    validate_every=1000,
+    {"encoder.width": (32, 64, 96, 128), "optimisation.weight_decay": 0.2},
+    steps=12_000,
+    validate_every=2000,
     attack_from=0.1,
     eps_ramp=0.15,
-    scales=(0.5, 0.75, 1.0, 1.0),
-    robust_weight=8.0,
 )
 PAPER = ResistanceConfig(
     defend=False,

@@ -40,7 +40,7 @@ def shrinking(encoders: Sequence[Encoder], scale: float) -> Iterator[None]:
 
 @torch.no_grad()
 def check_scales(encoder: Encoder, scales: Sequence[float]) -> None:
-    needs = "scales below 1 need a backbone that takes any size, as resnet12 does"
+    needs = "scales below 1 need a backbone that takes any size, as smooth-resnet12 does"
     for scale in set(scales) - {1}:
         try:
             with eval_mode(encoder), shrinking([encoder], scale):
