@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from toys import clusters, flags, shapes, tiny, write_class_folders, write_photos
 
+import rdfml_ext as rx
 from rdfml_ext.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -114,3 +115,15 @@ def test_a_suite_runs_and_is_not_run_again(suite, row, figure, stand_ins, tmp_pa
     monkeypatch.setattr("rdfml_ext.compare", None)
     run_script(arguments, monkeypatch)
     assert json.loads((tmp_path / f"{suite}.json").read_text())["results"] == first
+
+
+def test_full_supervision_scores_images_that_it_did_not_train_on(data, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    score = runpy.run_path(str(ROOT / "bench/full_supervision.py"))["score"]
+    task, trained_on = data.train.subset(range(2), 18), []
+    monkeypatch.setattr(
+        rx.Resistance, "_image_sets", lambda own: trained_on.append(own.train) or []
+    )
+    found = score(task, steps=2)
+    assert len(trained_on[0]) == 30
+    assert found["AutoMargin"] <= found["clean"]
