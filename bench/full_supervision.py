@@ -1,8 +1,8 @@
 """What full supervision withstands: a ceiling for the robustness that five examples can give.
 
-The test classes are dealt into five-way tasks. For each, the network of RESISTANCE's `resnet12`
-preset is trained under that preset's attack, on all but a sixth of the task's images, and scored on
-the rest. Nothing may be chosen by these figures, since they come from the test classes.
+The test classes are dealt into five-way tasks. For each, RESISTANCE's default network is widened,
+trained under its attack on all but a sixth of the task's images, and scored on the rest.
+Nothing may be chosen by these figures, since they come from the test classes.
 """
 
 import argparse
@@ -22,10 +22,10 @@ def score(task: rx.ImageSet, steps: int) -> dict[str, float]:
     rows = torch.stack(task.members)
     held_out = rows.shape[1] // 6
     train, test = rows[:, :-held_out].flatten(), rows[:, -held_out:].flatten()
-    config = rx.Resistance.preset("resnet12")
-    decay = config.optimisation.weight_decay * config.steps / steps  # The same over the whole run.
-    config = config.replace(
-        {"optimisation.weight_decay": min(decay, 2.0)},
+    config = rx.Resistance.preset().replace(
+        {"encoder.width": (32, 64, 96, 128), "optimisation.weight_decay": 2.0},
+        attack_from=0.1,
+        eps_ramp=0.15,
         steps=steps,
         learners="concept",
         shots=1,

@@ -94,12 +94,17 @@ class ResistanceConfig(Config):
         check_eps(self.eps)
 
 
+# Over this many steps the default's network does no better than this one on new classes.
 RESNET12 = ResistanceConfig().replace(
-    {"encoder.width": (32, 64, 96, 128), "optimisation.weight_decay": 0.2},
-    steps=12_000,
-    validate_every=2000,
+    {"encoder.arch": "smooth-resnet12", "encoder.width": (32, 64, 96, 128)},
+    optimisation=Optimisation(weight_decay=0.05),
+    steps=10_000,
+    validate_every=1000,
+    attack_loss="kl",
     attack_from=0.1,
     eps_ramp=0.15,
+    scales=(0.5, 0.75, 1.0, 1.0),
+    robust_weight=8.0,
 )
 PAPER = ResistanceConfig(
     defend=False,
