@@ -25,7 +25,7 @@ from rdfml_ext.ops._backend import retain_freed_memory
 from rdfml_ext.report import plots
 
 _CHOOSE_RUNS = ("suite", "seeds", "only", "out")  # The flags that change no run's result.
-_ATTACKS = {"AutoMargin": ["auto-margin"], "PGD-20": ["pgd"], "PGD-20 and margin": ["pgd", "cw"]}
+_ATTACKS = {"AutoMargin": ["auto-margin"], "PGD-20": ["pgd"]}
 Figures = dict[str, list[float]]
 
 

@@ -28,8 +28,8 @@ class QueryingConfig(rx.Config):
         eps, attack_steps, step_size: The radius and the steps of PGD.
     """
 
-    steps: int = 5000
-    validate_every: int = 1000
+    steps: int = 5600  # As much time as the `resnet12` preset takes.
+    validate_every: int = 560
     encoder: rx.EncoderSpec = _OURS.encoder
     optimisation: rx.Optimisation = _OURS.optimisation
     ways: int = _OURS.ways
