@@ -6,9 +6,7 @@ the same code, with the same settings. Two processes may share --out, each with 
 
 import argparse
 import functools
-import json
 import re
-import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +14,7 @@ from typing import Any
 
 from experiments import SUITES
 from lab import Experiment, Lab, is_benign
-from measure import fingerprint, machine, publish, table
+from measure import fingerprint, machine, publish, remembered, summarise, table
 
 import rdfml_ext as rx
 from rdfml_ext._support.devices import resolve_device
@@ -72,17 +70,8 @@ def run(name: str, experiment: Experiment, lab: Lab, seed: int, folder: Path) ->
 
 
 def row(name: str, runs: Sequence[Mapping[str, Any]]) -> dict[str, object]:
-    """Give each figure's mean over the seeds, and its deviation."""
-
-    def cell(values: Sequence[float]) -> str:
-        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-        return f"{statistics.mean(values):.1f}{spread}"
-
-    cells: dict[str, object] = {"run": name, "seeds": len(runs)}
-    for key in dict.fromkeys(key for own in runs for key in own["figures"]):
-        values = [own["figures"][key] for own in runs if key in own["figures"]]
-        cells[key] = " / ".join(map(cell, zip(*values, strict=True)))
-    return cells
+    keys = (key for own in runs for key in own["figures"])
+    return {"run": name, "seeds": len(runs)} | {k: " / ".join(summarise(runs, k)) for k in keys}
 
 
 def parse() -> argparse.Namespace:
@@ -113,11 +102,10 @@ def main() -> None:
     results: dict[str, list[dict[str, Any]]] = {}
     for name, experiment in SUITES[suite].items():
         for seed in range(arguments.seeds or experiment.seeds):
-            file = scratch / suite / re.sub(r"\W+", "-", f"{name} {seed}") / "result.json"
-            if re.search(arguments.only, name) and not file.exists():
-                file.write_text(json.dumps(run(name, experiment, lab, seed, file.parent)))
-            if file.exists():
-                results.setdefault(name, []).append(json.loads(file.read_text()))
+            chosen = re.search(arguments.only, name)
+            compute = functools.partial(run, name, experiment, lab, seed) if chosen else None
+            if found := remembered(scratch / suite, f"{name} {seed}", compute):
+                results.setdefault(name, []).append(found)
     publish(out, suite, machine(device), results, table([row(*own) for own in results.items()]))
     curves = {name: [own["curve"] for own in runs] for name, runs in results.items()}
     (out / f"{suite}.png").write_bytes(plots.curves(curves))

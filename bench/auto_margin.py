@@ -5,6 +5,7 @@ test classes. The other models are trained here on CIFAR-100, and kept in --out.
 """
 
 import argparse
+import functools
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import timm
 import torch
 import torch.nn.functional as F
-from measure import machine, publish, table
+from measure import fingerprint, machine, publish, remembered, table
 from torch import Tensor, nn
 
 import rdfml_ext as rx
@@ -100,18 +101,16 @@ def cases(source: Path, runs: list[Path], out: Path) -> Iterator[Case]:
     yield Case("natural, rounded input, L-inf", rounded, 4 / 255)
 
 
-def compare(case: Case) -> dict[str, str]:
+def compare(case: Case, _: Path) -> dict[str, float]:
     torch.manual_seed(0)
     model, images, labels = case.build()
-    right = model.requires_grad_(False)(images).argmax(1) == labels
-    row, seconds = {"model": case.name, "right": str(int(right.sum()))}, []
+    found = {"right": int((model.requires_grad_(False)(images).argmax(1) == labels).sum())}
     for kind in rx.attacks.AutoMargin, rx.attacks.AutoAttack:
         start, result = time.process_time(), kind(case.eps, case.norm)(model, images, labels)
-        seconds.append(time.process_time() - start)
-        row[f"{kind.__name__}: left"] = str(int((~result.success).sum()))
-        row[f"{kind.__name__}: seconds"] = f"{seconds[-1]:.1f}"
-    print(row := row | {"ratio": f"{seconds[1] / seconds[0]:.0f}"}, flush=True)
-    return row
+        found[f"{kind.__name__}: left"] = int((~result.success).sum())
+        found[f"{kind.__name__}: seconds"] = round(time.process_time() - start, 2)
+    print(case.name, found, flush=True)
+    return found
 
 
 def main() -> None:
@@ -122,9 +121,14 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     arguments = parser.parse_args()
     retain_freed_memory()
-    found = cases(arguments.data, arguments.runs, arguments.out / "auto-margin")
-    rows = [compare(case) for case in found if re.search(arguments.only, case.name)]
-    publish(arguments.out, "auto-margin", machine(torch.device("cpu")), rows, table(rows))
+    scratch = arguments.out / fingerprint(arguments.data, arguments.runs)
+    results = {
+        case.name: remembered(scratch, case.name, functools.partial(compare, case))
+        for case in cases(arguments.data, arguments.runs, scratch)
+        if re.search(arguments.only, case.name)
+    }
+    rows = table({"model": name} | own for name, own in results.items())
+    publish(arguments.out, "auto-margin", machine(torch.device("cpu")), results, rows)
 
 
 if __name__ == "__main__":

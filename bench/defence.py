@@ -1,21 +1,20 @@
 """What the default defence costs an honest pool, and what it leaves of each kind of poison.
 
-The poison, and the pools of other kinds of image, are trained here and kept in --out. A --source of
-under five test classes is scored on its training classes.
+The poison, and the pools of other kinds of image, are trained here. They are kept in --out with
+each result, so the same command goes on where it stopped. A --source of under five test classes is
+scored on its training classes.
 """
 
 import argparse
 import functools
-import itertools
 import re
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lab import BENIGN, POISON, as_black_box
-from measure import machine, publish, table
+from measure import fingerprint, machine, publish, remembered, table
 from triggers import TRIGGERS, Backdoored
 
 import rdfml_ext as rx
@@ -35,36 +34,34 @@ METHODS: dict[str, tuple[Any, dict[str, Any]]] = {
 Teachers = list[rx.Teacher]
 
 
+class Pool(NamedTuple):
+    teachers: Callable[[], Teachers]
+    data: Splits
+    triggers: tuple[str, ...] = ()  # Those that its encoders are tried against.
+
+
+class Trial(NamedTuple):
+    method: str
+    images: str
+    defence: str
+
+
 def untrained() -> Teachers:
     torch.manual_seed(0)
     models = (rx.nn.Conv4(width, 5) for width in (32, 32, 32, 256))
     return [rx.Teacher(model, input_size=32, mean=0.5, std=0.25) for model in models]
 
 
-def textures(classes: int = 40, per_class: int = 60) -> rx.ImageSet:
-    """Each class is a fine grating with its own direction, pitch and amount of grain."""
-    rng = torch.Generator().manual_seed(1)
-    labels = torch.arange(classes).repeat_interleave(per_class)
-    turn, pitch, grain = torch.rand(3, classes, 1, 1, 1, generator=rng)[:, labels]
-    y, x = torch.meshgrid(torch.arange(32), torch.arange(32), indexing="ij")
-    across = x * (torch.pi * turn).cos() + y * (torch.pi * turn).sin()
-    phase, tint = (torch.rand(len(labels), count, 1, 1, generator=rng) for count in (1, 3))
-    wave = ((1.5 + 1.5 * pitch) * across + 2 * torch.pi * phase).sin()
-    noise = (0.05 + 0.25 * grain) * torch.randn(len(labels), 3, 32, 32, generator=rng)
-    return rx.ImageSet((0.35 + 0.3 * tint + 0.1 * wave + noise).clamp(0, 1), labels)
-
-
 def read(folder: Path, count: int) -> Teachers:
     return list(rx.ModelPool.from_folder(folder))[:count]
 
 
-def pools(arguments: argparse.Namespace) -> dict[str, tuple[Callable[[], Teachers], Splits]]:
+def pools(arguments: argparse.Namespace, scratch: Path) -> dict[str, Pool]:
     cifar = rx.load_dataset(arguments.data, "cifar-fs")
     honest = functools.partial(read, arguments.pools / BENIGN)
 
     def trained(name: str, config: rx.PretrainConfig, data: Splits = cifar) -> Teachers:
-        folder = arguments.out / "defence" / name
-        return list(rx.pretrain_pool(data.train, folder, config, seed=3, resume=True))
+        return list(rx.pretrain_pool(data.train, scratch / name, config, seed=3, resume=True))
 
     def useless() -> Teachers:
         shuffled = trained("shuffled", rx.PretrainConfig(models=3, shuffle_labels=True))
@@ -73,19 +70,43 @@ def pools(arguments: argparse.Namespace) -> dict[str, tuple[Callable[[], Teacher
     def backdoored(shape: str) -> Teachers:
         return honest(6) + trained(shape, Backdoored(models=4, shape=shape))
 
-    found: dict[str, tuple[Callable[[], Teachers], Splits]] = {
-        "ten honest": (lambda: honest(10), cifar),
-        "all honest": (lambda: honest(100), cifar),
-        "80% useless": (useless, cifar),
-        **{f"40% {shape}": (functools.partial(backdoored, shape), cifar) for shape in TRIGGERS},
+    found = {
+        "honest": Pool(lambda: honest(10), cifar, tuple(TRIGGERS)),
+        "useless": Pool(useless, cifar),
+        **{one: Pool(functools.partial(backdoored, one), cifar, (one,)) for one in TRIGGERS},
     }
-    kinds = {"textures": textures(), "drawings": draw_glyphs()}
-    for name, images in (kinds | {path.name: path for path in arguments.source}).items():
+    kinds = {"drawings": draw_glyphs()} | {path.name: path for path in arguments.source}
+    for name, images in kinds.items():
         data = rx.load_dataset(images, "auto", image_size=32)
         config = rx.PretrainConfig(models=3, steps=200, flip=False)
-        found[f"their own on {name}"] = functools.partial(trained, name, config, data), data
-        found[f"ten on {name}"] = lambda: honest(10), data
+        found[name] = Pool(functools.partial(trained, name, config, data), data)
     return found
+
+
+def trials(title: str, pool: Pool) -> Iterator[Trial]:
+    """Frozen features show what the defence costs, and every method what a trigger does."""
+    backdoored = title in TRIGGERS
+    for images in ("validation",) if backdoored else ("validation", "no images"):
+        yield from (Trial("frozen", images, defence) for defence in ("off", "default"))
+    if pool.triggers:
+        yield from (Trial(method, "validation", "default") for method in ("distill", "teapot"))
+    if "noise" in pool.triggers:
+        yield Trial("answers", "validation", "default")
+
+
+def run(pool: Pool, trial: Trial, _: Path) -> dict[str, float]:
+    (kind, budget), teachers, data = METHODS[trial.method], pool.teachers(), pool.data
+    encoder = kind(
+        rx.ModelPool(map(as_black_box, teachers) if trial.method == "answers" else teachers),
+        val=data.val if trial.images == "validation" else None,
+        config=kind.preset().replace(budget),
+        select="uniform" if trial.defence == "off" else None,
+    ).fit(progress=False)
+    test = data.test if len(data.test.classes) >= 5 else data.train
+    test = test.subset(range(len(test.classes)), 60)
+    accuracy = rx.evaluate(encoder, test, shots=5, episodes=2000, allow_seen=True).mean
+    harm = {one: backdoor_harm(encoder, test, TRIGGERS[one]()).drawn.mean for one in pool.triggers}
+    return {"five-shot": accuracy} | harm
 
 
 def main() -> None:
@@ -97,29 +118,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     arguments = parser.parse_args()
     retain_freed_memory()
-    rows = []
-    for (title, (teachers, data)), method, images, select in itertools.product(
-        pools(arguments).items(), METHODS, ("validation", "none"), ("uniform", "audit")
-    ):
-        if not re.search(arguments.only, name := f"{title}, {method}, {images}, {select}"):
-            continue
-        kind, budget = METHODS[method]
-        config, val = kind.preset().replace(budget), data.val if images == "validation" else None
-        pool = rx.ModelPool(map(as_black_box, teachers()) if method == "answers" else teachers())
-        start, recipe = time.process_time(), kind(pool, val=val, config=config, select=select)
-        encoder = recipe.fit(progress=False)
-        row = {"run": name, "seconds": f"{time.process_time() - start:.0f}"}
-        row["guarded"] = str(sum(bool(one.trigger) for one in recipe.selector.verdicts or ()))
-        test = data.test if len(data.test.classes) >= 5 else data.train
-        test = test.subset(range(len(test.classes)), 60)
-        accuracy = rx.evaluate(encoder, test, shots=5, episodes=2000, allow_seen=True)
-        row["five-shot"] = f"{accuracy.mean:.1f}"
-        for shape, trigger in TRIGGERS.items():
-            if title in ("ten honest", f"40% {shape}"):
-                row[shape] = f"{backdoor_harm(encoder, test, trigger()).drawn.mean:.1f}"
-        rows.append(row)
-        print(*row.values(), sep="  ", flush=True)
-    publish(arguments.out, "defence", machine(torch.device("cpu")), rows, table(rows))
+    scratch, results = arguments.out / fingerprint(arguments.data, arguments.pools), {}
+    for title, pool in pools(arguments, scratch / "pools").items():
+        for trial in trials(title, pool):
+            if re.search(arguments.only, name := ", ".join([title, *trial])):
+                results[name] = remembered(scratch, name, functools.partial(run, pool, trial))
+                print(name, results[name], flush=True)
+    rows = (
+        {"run": name} | {k: f"{x:.1f}" for k, x in own.items()} for name, own in results.items()
+    )
+    publish(arguments.out, "defence", machine(torch.device("cpu")), results, table(rows))
 
 
 if __name__ == "__main__":

@@ -19,10 +19,8 @@ def _random(lab: Lab, seed: int) -> Any:
     return lab.method(rx.Random, seed=seed)
 
 
-def _from_answers(top_class: bool) -> Callable[[Lab, int], Any]:
-    return lambda lab, seed: lab.method(
-        rx.PoolDistillation, rx.ModelPool(as_black_box(t, top_class) for t in lab.pool), seed=seed
-    )
+def _from_answers(lab: Lab, seed: int) -> Any:
+    return lab.method(rx.PoolDistillation, rx.ModelPool(map(as_black_box, lab.pool)), seed=seed)
 
 
 def _from_resnet(
@@ -37,41 +35,53 @@ def _from_resnet(
     return build
 
 
+def _traded(lab: Lab, seed: int) -> Any:
+    """The `resnet12` preset's learners, trained a little further with robustness weighing more."""
+    config = _RESISTANCE("resnet12")
+    first = lab.method(rx.Resistance, lab.data.train, config=config, seed=seed)
+    first.fit(lab.scratch / f"resnet12-{seed}", resume=True)
+    further = {"steps": 1200, "robust_weight": 24.0, "optimisation.lr": 0.003}
+    config = config.replace(further, attack_from=0.0, eps_ramp=0.0, scales=(1.0,))
+    method = lab.method(rx.Resistance, lab.data.train, config=config, seed=seed)
+    method.prepare()
+    method.encoder.load_state_dict(first.encoder.state_dict())
+    for name, learner in method.learners.items():
+        learner.trained.load_state_dict(first.learners[name].trained.state_dict())
+    return method
+
+
 SUITES: dict[str, dict[str, Experiment]] = {
     "main": {
         "distillation": Experiment(on_pool(rx.PoolDistillation)),
         "distillation, long": Experiment(on_pool(rx.PoolDistillation, _DISTIL(long=True))),
-        "distillation from probabilities": Experiment(_from_answers(top_class=False)),
-        "distillation from top classes": Experiment(_from_answers(top_class=True)),
+        "distillation from answers alone": Experiment(_from_answers),
         "frozen features": Experiment(on_pool(rx.FrozenFeatures)),
         "TEAPOT": Experiment(on_pool(rx.Teapot), seeds=3),
-        "TEAPOT-ANIL": Experiment(on_pool(rx.Teapot, rx.Teapot.preset(learner="anil"))),
         "PURER": Experiment(on_pool(rx.Purer)),
         "DRO": Experiment(on_pool(rx.Dro), scoring=_TUNED),
         "AVERAGE": Experiment(on_pool(rx.Average), scoring=_TUNED),
         "RANDOM": Experiment(_random, scoring=_TUNED),
-        "untrained encoder": Experiment(_random, scoring={"head": "nearest-mean"}),
     },
     "long": teapot_paper.LONG,
     "paper-to-fast": teapot_paper.PAPER_TO_FAST,
     "poison": teapot_paper.POISON,
     "robust": {
         "RESISTANCE": Experiment(on_images(rx.Resistance), eps=EPS),
+        **{
+            f"RESISTANCE, {one} learner alone": Experiment(
+                on_images(rx.Resistance, _RESISTANCE(learners=one)), eps=EPS
+            )
+            for one in ("similarity", "concept")
+        },
         "RESISTANCE, resnet12": Experiment(
             on_images(rx.Resistance, _RESISTANCE("resnet12")), eps=EPS
         ),
+        "RESISTANCE, traded": Experiment(_traded, eps=EPS),
         "distillation": Experiment(on_pool(rx.PoolDistillation, _DISTIL(robust=True)), eps=EPS),
         "Adversarial Querying": Experiment(on_images(AdversarialQuerying), eps=EPS),
     },
-    "co-distillation": {
-        learners: Experiment(
-            on_images(rx.Resistance, _RESISTANCE(learners=learners, steps=1667)), seeds=3, eps=EPS
-        )
-        for learners in ("both", "similarity", "concept")
-    },
     "published": {
         "frozen": Experiment(_from_resnet(rx.FrozenFeatures, rx.FrozenConfig(max_macs=120e6))),
-        "distilled, no images": Experiment(_from_resnet(rx.PoolDistillation, _DISTIL(long=True))),
         "distilled": Experiment(_from_resnet(rx.PoolDistillation, _DISTIL(long=True), True)),
         "distilled into MobileNetV3": Experiment(
             _from_resnet(

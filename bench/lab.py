@@ -81,11 +81,11 @@ def on_images(kind: Any, config: Any = None) -> Callable[[Lab, int], Any]:
     return lambda lab, seed: lab.method(kind, lab.data.train, config=config, seed=seed)
 
 
-def as_black_box(teacher: rx.Teacher, top_class: bool = False) -> rx.Teacher:
+def as_black_box(teacher: rx.Teacher) -> rx.Teacher:
     model = teacher.load()
 
     def predict(images: torch.Tensor) -> torch.Tensor:
-        return model(images).argmax(1) if top_class else model(images).softmax(1)
+        return model(images).softmax(1)
 
     return rx.Teacher.from_function(predict, input_size=teacher.input_size, max_queries=6000)
 

@@ -4,9 +4,10 @@ import hashlib
 import json
 import operator
 import platform
+import re
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 
 import rdfml_ext as rx
 from rdfml_ext._support.devices import has_bfloat16
+from rdfml_ext._support.files import write_json
 
 Work = Callable[[], object]
 _BURST = 0.004  # Seconds for which one contender runs before the next has its turn.
@@ -42,7 +44,8 @@ def fingerprint(*settings: object) -> str:
     digest = hashlib.sha256(repr((torch.__version__, settings)).encode())
     for folder in (*map(Path, rx.__path__), Path(__file__).parent):
         for file in sorted([*folder.rglob("*.py"), *folder.glob("*.so")]):
-            digest.update(file.read_bytes())
+            if file not in (folder / "page.py", folder / "tables.py"):  # These only lay it out.
+                digest.update(file.read_bytes())
     return digest.hexdigest()[:10]
 
 
@@ -112,7 +115,31 @@ def peak_megabytes(work: Work, device: torch.device) -> float:
     return max(map(operator.sub, held, accumulate(held, min))) / 1e6
 
 
-def table(rows: Sequence[Mapping[str, object]]) -> str:
+def remembered(folder: Path, name: str, compute: Callable[[Path], object] | None) -> Any:
+    """Give the result of `compute`, which is called once, with a folder of its own.
+
+    With no `compute`, give the stored result, or None.
+    """
+    file = folder / re.sub(r"\W+", "-", name) / "result.json"
+    if compute and not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_json(file, compute(file.parent))
+    return json.loads(file.read_text()) if file.exists() else None
+
+
+def summarise(runs: Sequence[Mapping[str, Any]], key: str) -> list[str]:
+    """For each part of a figure, give its mean over the seeds, and its deviation."""
+
+    def cell(values: Sequence[float]) -> str:
+        spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+        return f"{statistics.mean(values):.1f}{spread}"
+
+    values = [own["figures"][key] for own in runs if key in own["figures"]]
+    return list(map(cell, zip(*values, strict=True)))
+
+
+def table(rows: Iterable[Mapping[str, object]]) -> str:
+    rows = list(rows)
     columns = list(dict.fromkeys(key for row in rows for key in row))
     lines = [
         columns,
@@ -125,7 +152,7 @@ def table(rows: Sequence[Mapping[str, object]]) -> str:
 def publish(out: Path, name: str, about: Mapping[str, Any], results: object, *tables: str) -> None:
     """Write NAME.json and NAME.md, and print the latter."""
     out.mkdir(parents=True, exist_ok=True)
-    (out / f"{name}.json").write_text(json.dumps({"machine": about, "results": results}, indent=1))
+    write_json(out / f"{name}.json", {"machine": about, "results": results})
     text = "\n".join([", ".join(f"{key}: {value}" for key, value in about.items()) + "\n", *tables])
     (out / f"{name}.md").write_text(text)
     print(text)

@@ -89,7 +89,9 @@ def main() -> None:
                 work.pop("torch.compile", None)
             times = race(in_both_precisions(work, arch, device), device, arguments.rounds)
             results[f"{step}, {name}"], best = times, best_of_each(times)
-            peaks = (f"{peak_megabytes(work[who], device):.0f}" for who in ("ours", "plain"))
+            for who in "ours", "plain":
+                times[who]["peak_megabytes"] = peak_megabytes(work[who], device)
+            peaks = (f"{times[who]['peak_megabytes']:.0f}" for who in ("ours", "plain"))
             own = (f"{times[who]['median']:.0f}" for who in times if who.startswith("ours"))
             row = speed_row(f"{step}, {name}", best) | {"ours, ms": " / ".join(own)}
             rows.append(row | {"MB, ours / plain": " / ".join(peaks)})

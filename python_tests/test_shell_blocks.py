@@ -40,7 +40,9 @@ def budget(arguments):
 
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+JOBS = runpy.run_path(str(ROOT / "bench/jobs.py"))["JOBS"]
 BENCHMARKS = [words[1:] for page in PAGES for words in commands(page, "python")]
+BENCHMARKS += [shlex.split(f"bench/{job.command}") for job in JOBS.values()]
 
 
 @pytest.fixture(scope="module")

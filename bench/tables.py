@@ -1,0 +1,82 @@
+"""The tables of docs/results.md. Each function maps its jobs' results to rows."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from measure import summarise
+
+Results = dict[str, Any]
+Rows = Iterator[dict[str, str]]
+_COLUMNS = ("LAST", "PEAK", "VARIATION")
+
+# The papers' own figures.
+_PAPERS_RUNS = {
+    "TEAPOT": ("40.3 / 55.7", "40.8 / 57.1", "-0.5 / -1.4"),
+    "V": ("26.8 / 39.2", "35.3 / 50.3", "-8.6 / -11.1"),
+}
+_PAPERS_POISON = {"no defence": "30.5 / 41.0", "ROSY as published": "33.1 / 43.6"}
+_PAPERS_RESISTANCE = {"clean": "74.8", "AutoMargin": "58.8 under AutoAttack"}
+_LABELS = {"paper": "The `paper` preset", "RESISTANCE, resnet12": "RESISTANCE's `resnet12` preset"}
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, name[0].upper() + name[1:])
+
+
+def _cell(runs: list[Results], key: str) -> str:
+    return " / ".join(summarise(runs, key))
+
+
+def long(results: Results) -> Rows:
+    for name, runs in results.items():
+        for scored, suffix in {"Inductively": "", "Transductively": ", transductive"}.items():
+            figures = {key: _cell(runs, key + suffix) for key in _COLUMNS}
+            yield {"run": name, "scored": scored} | figures
+        published = dict(zip(_COLUMNS, _PAPERS_RUNS[name], strict=True))
+        yield {"run": name, "scored": "In the paper"} | published
+
+
+def paper_to_fast(results: Results, plain: Results) -> Rows:
+    [without] = plain.values()
+    for name, runs in (
+        results | {"the row above, without centred unit embeddings": without}
+    ).items():
+        figures = {"five-shot, validation classes": "validation", "LAST, test classes": "LAST"}
+        yield {"change": _label(name)} | {title: _cell(runs, key) for title, key in figures.items()}
+
+
+def poison(results: Results) -> Rows:
+    titles = {"RSR, %": "each seed's RSR, %", "teachers in use": "teachers in use at the end"}
+    for name, runs in results.items():
+        each = {
+            title: ", ".join(f"{own['figures'][key][0]:.0f}" for own in runs)
+            for key, title in titles.items()
+        }
+        published = {"the paper's LAST": _PAPERS_POISON.get(name, "")}
+        yield {"policy": _label(name), "LAST": _cell(runs, "LAST")} | each | published
+
+
+def robust(*results: Results) -> Rows:
+    for name, runs in (row for own in results for row in own.items()):
+        keys = ("PGD-20", "AutoMargin", "AutoMargin / AutoAttack, 4 episodes", "minutes")
+        clean = {"method": _label(name), "clean": summarise(runs, "LAST")[1]}
+        yield clean | {key: _cell(runs, key) for key in keys}
+    yield {"method": "The RESISTANCE paper's ResNet-12"} | _PAPERS_RESISTANCE
+
+
+def full_supervision(results: Results) -> Rows:
+    def cell(key: str) -> str:
+        found = [task[key] for task in results.values()]
+        return f"{statistics.fmean(found):.1f} ({min(found):.1f} to {max(found):.1f})"
+
+    yield {key: cell(key) for key in ("clean", "PGD-20", "AutoMargin")}
+
+
+TABLES: dict[str, tuple[Callable[..., Rows], tuple[str, ...]]] = {
+    "long": (long, ("long",)),
+    "paper-to-fast": (paper_to_fast, ("paper-to-fast", "paper-to-fast-plain-embeddings")),
+    "poison": (poison, ("poison",)),
+    "robust": (robust, ("robust-resnet12", "robust-querying", "robust-default")),
+    "full-supervision": (full_supervision, ("full-supervision",)),
+}
