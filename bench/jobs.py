@@ -48,5 +48,6 @@ JOBS = {
     "paper-to-fast-plain-embeddings": _suite("paper-to-fast", f"--only guided {_PLAIN}", True),
     "poison": _suite("poison", "--only 'no defence|ROSY'", True),
     "robust-resnet12": _suite("robust", "--only resnet12", True),
+    "robust-traded": _suite("robust", "--only traded", True),
     "robust-querying": _suite("robust", "--only Querying", True),
 }

@@ -41,6 +41,8 @@ def _region(stored: Stored, with_sources: bool, marked: re.Match[str]) -> str:
     if name == "machine":
         return f"{opening}The machine is {usual}.\n"
     rows, jobs = TABLES[name]
+    if missing := [job for job in jobs if job not in stored]:
+        raise SystemExit(f"the table {name} lacks {', '.join(missing)}: pass --inputs and --only")
     text = table(rows(*(stored[job]["results"] for job in jobs)))
 
     def source(job: str) -> str:

@@ -17,7 +17,12 @@ _PAPERS_RUNS = {
 }
 _PAPERS_POISON = {"no defence": "30.5 / 41.0", "ROSY as published": "33.1 / 43.6"}
 _PAPERS_RESISTANCE = {"clean": "74.8", "AutoMargin": "58.8 under AutoAttack"}
-_LABELS = {"paper": "The `paper` preset", "RESISTANCE, resnet12": "RESISTANCE's `resnet12` preset"}
+_LABELS = {
+    "paper": "The `paper` preset",
+    "RESISTANCE, resnet12": "RESISTANCE's `resnet12` preset",
+    "RESISTANCE, traded": "The same, after 1,200 more steps at `robust_weight=24`",
+    "distillation, long": "Distillation, with `long=True`",
+}
 
 
 def _label(name: str) -> str:
@@ -26,6 +31,25 @@ def _label(name: str) -> str:
 
 def _cell(runs: list[Results], key: str) -> str:
     return " / ".join(summarise(runs, key))
+
+
+def pool(*results: Results) -> Rows:
+    for name, runs in (row for own in results for row in own.items()):
+        figures = {"accuracy": _cell(runs, "LAST"), "minutes": _cell(runs[:1], "minutes")}
+        yield {"method": _label(name)} | figures
+
+
+def headline(main: Results, long: Results) -> Rows:
+    departs = "[departs from the paper](docs/results.md#from-paper-to-fast)"
+    on_a_cpu = "[with each task recovered once](docs/results.md#all-60000-steps)"
+    rows = {
+        "Pool distillation": _cell(main["distillation"], "LAST"),
+        f"TEAPOT's `fast` preset, which {departs}": _cell(main["TEAPOT"], "LAST"),
+        f"TEAPOT's `paper` preset, {on_a_cpu}": _cell(long["TEAPOT"], "LAST"),
+        "The TEAPOT paper's figure, on its own pool": _PAPERS_RUNS["TEAPOT"][0],
+    }
+    for name, accuracy in rows.items():
+        yield {"from 100 small models, and none of their images": name, "accuracy": accuracy}
 
 
 def long(results: Results) -> Rows:
@@ -74,9 +98,11 @@ def full_supervision(results: Results) -> Rows:
 
 
 TABLES: dict[str, tuple[Callable[..., Rows], tuple[str, ...]]] = {
+    "headline": (headline, ("main", "long")),
+    "pool": (pool, ("main",)),
     "long": (long, ("long",)),
     "paper-to-fast": (paper_to_fast, ("paper-to-fast", "paper-to-fast-plain-embeddings")),
     "poison": (poison, ("poison",)),
-    "robust": (robust, ("robust-resnet12", "robust-querying", "robust-default")),
+    "robust": (robust, ("robust-resnet12", "robust-traded", "robust-querying", "robust-default")),
     "full-supervision": (full_supervision, ("full-supervision",)),
 }
