@@ -99,7 +99,7 @@ def full_supervision(results: Results) -> Rows:
 
 TABLES: dict[str, tuple[Callable[..., Rows], tuple[str, ...]]] = {
     "headline": (headline, ("main", "long")),
-    "pool": (pool, ("main",)),
+    "pool": (pool, ("main", "baselines")),
     "long": (long, ("long",)),
     "paper-to-fast": (paper_to_fast, ("paper-to-fast", "paper-to-fast-plain-embeddings")),
     "poison": (poison, ("poison",)),
