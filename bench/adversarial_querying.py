@@ -32,7 +32,7 @@ class QueryingConfig(rx.Config):
         eps, attack_steps, step_size: The radius and the steps of PGD.
     """
 
-    steps: int = 10_000  # About as much time as the `resnet12` preset takes.
+    steps: int = 10_000  # As in the `resnet12` preset, and nearly as long.
     validate_every: int = 1000
     encoder: rx.EncoderSpec = _OURS.encoder
     optimisation: rx.Optimisation = _OURS.optimisation

@@ -29,12 +29,16 @@ def _label(name: str) -> str:
     return _LABELS.get(name, name[0].upper() + name[1:])
 
 
+def _joined(results: tuple[Results, ...]) -> Results:
+    return {name: runs for own in results for name, runs in own.items()}
+
+
 def _cell(runs: list[Results], key: str) -> str:
     return " / ".join(summarise(runs, key))
 
 
 def pool(*results: Results) -> Rows:
-    for name, runs in (row for own in results for row in own.items()):
+    for name, runs in _joined(results).items():
         figures = {"accuracy": _cell(runs, "LAST"), "minutes": _cell(runs[:1], "minutes")}
         yield {"method": _label(name)} | figures
 
@@ -82,7 +86,7 @@ def poison(results: Results) -> Rows:
 
 
 def robust(*results: Results) -> Rows:
-    for name, runs in (row for own in results for row in own.items()):
+    for name, runs in _joined(results).items():
         keys = ("PGD-20", "AutoMargin", "AutoMargin / AutoAttack, 4 episodes", "minutes")
         clean = {"method": _label(name), "clean": summarise(runs, "LAST")[1]}
         yield clean | {key: _cell(runs, key) for key in keys}
