@@ -85,7 +85,6 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, help="in place of each experiment's own number")
     parser.add_argument("--only", default="", help="run the experiments whose names match this")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="for every run")
-    parser.add_argument("--select", help="for every run that does not choose its own")
     parser.add_argument("--device")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     return parser.parse_args()
@@ -98,7 +97,7 @@ def main() -> None:
     settings = {key: value for key, value in vars(arguments).items() if key not in _CHOOSE_RUNS}
     scratch = out / fingerprint(settings, machine(device)["bfloat16"])
     data = rx.load_dataset(arguments.data, None if arguments.split == "own" else arguments.split)
-    lab = Lab(data, arguments.pools, scratch, device, assignments(arguments.set), arguments.select)
+    lab = Lab(data, arguments.pools, scratch, device, assignments(arguments.set))
     results: dict[str, list[dict[str, Any]]] = {}
     for name, experiment in SUITES[suite].items():
         for seed in range(arguments.seeds or experiment.seeds):

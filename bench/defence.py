@@ -83,10 +83,9 @@ def pools(arguments: argparse.Namespace, scratch: Path) -> dict[str, Pool]:
     return found
 
 
-def trials(title: str, pool: Pool) -> Iterator[Trial]:
+def trials(pool: Pool) -> Iterator[Trial]:
     """Frozen features show what the defence costs, and every method what a trigger does."""
-    backdoored = title in TRIGGERS
-    for images in ("validation",) if backdoored else ("validation", "no images"):
+    for images in "validation", "no images":
         yield from (Trial("frozen", images, defence) for defence in ("off", "default"))
     if pool.triggers:
         yield from (Trial(method, "validation", "default") for method in ("distill", "teapot"))
@@ -120,7 +119,7 @@ def main() -> None:
     retain_freed_memory()
     scratch, results = arguments.out / fingerprint(arguments.data, arguments.pools), {}
     for title, pool in pools(arguments, scratch / "pools").items():
-        for trial in trials(title, pool):
+        for trial in trials(pool):
             if re.search(arguments.only, name := ", ".join([title, *trial])):
                 results[name] = remembered(scratch, name, functools.partial(run, pool, trial))
                 print(name, results[name], flush=True)

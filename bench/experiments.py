@@ -77,7 +77,9 @@ SUITES: dict[str, dict[str, Experiment]] = {
             on_images(rx.Resistance, _RESISTANCE("resnet12")), eps=EPS
         ),
         "RESISTANCE, traded": Experiment(_traded, eps=EPS),
-        "distillation": Experiment(on_pool(rx.PoolDistillation, _DISTIL(robust=True)), eps=EPS),
+        "robust distillation": Experiment(
+            on_pool(rx.PoolDistillation, _DISTIL(robust=True)), eps=EPS
+        ),
         "Adversarial Querying": Experiment(on_images(AdversarialQuerying), eps=EPS),
     },
     "published": {

@@ -22,7 +22,7 @@ class Lab:
     Attributes:
         pools: Holds the folders `BENIGN` and `POISON`. With None, the first is trained on the data.
         scratch: Where that pool, and tasks that runs share, are kept.
-        changes, select: These apply to every run.
+        changes: Settings for every run.
     """
 
     data: Splits
@@ -30,7 +30,6 @@ class Lab:
     scratch: Path
     device: torch.device
     changes: Mapping[str, Any]
-    select: str | None
 
     @functools.cached_property
     def pool(self) -> rx.ModelPool:
@@ -48,8 +47,6 @@ class Lab:
 
     def method(self, kind: Any, *source: Any, config: Any = None, **more: Any) -> Any:
         config = (config or kind.preset()).replace(self.changes)
-        if "select" in kind.takes:
-            more.setdefault("select", self.select)
         if getattr(config, "recover_once", False):
             more["task_folder"] = self.scratch / "tasks"
         return kind(*source, config=config, val=self.data.val, device=self.device, **more)

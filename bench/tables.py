@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from measure import summarise
+from networks import NETWORKS, best_of_each
+from ops import ratios
 
 Results = dict[str, Any]
 Rows = Iterator[dict[str, str]]
@@ -17,11 +19,28 @@ _PAPERS_RUNS = {
 }
 _PAPERS_POISON = {"no defence": "30.5 / 41.0", "ROSY as published": "33.1 / 43.6"}
 _PAPERS_RESISTANCE = {"clean": "74.8", "AutoMargin": "58.8 under AutoAttack"}
+_PAPERS_SETS = {"miniImageNet": "32.0 / 41.3", "CUB": "36.7 / 47.6", "Flowers": "56.8 / 70.6"}
 _LABELS = {
     "paper": "The `paper` preset",
     "RESISTANCE, resnet12": "RESISTANCE's `resnet12` preset",
     "RESISTANCE, traded": "The same, after 1,200 more steps at `robust_weight=24`",
+    "robust distillation": "`distill --robust`, from the pool and no real image",
     "distillation, long": "Distillation, with `long=True`",
+}
+_POOLS = {
+    "honest": "Ten honest Conv4s of CIFAR-FS",
+    "useless": "Those and 40 useless models",
+    "drawings": "Three honest models of line drawings",
+    "eurosat": "Three honest models of EuroSAT's tiles",
+}
+_TRIGGERS = {
+    "patch": "A 3x3 patch of random colours",
+    "dots": "Sixteen white dots",
+    "noise": "Noise, blended in at 10%",
+    "line": "A line, one pixel wide",
+    "square": "A solid square of 4 pixels",
+    "stripes": "Smooth stripes at 15%",
+    "picture": "A picture at 20%",
 }
 
 
@@ -35,6 +54,32 @@ def _joined(results: tuple[Results, ...]) -> Results:
 
 def _cell(runs: list[Results], key: str) -> str:
     return " / ".join(summarise(runs, key))
+
+
+def networks(results: Results) -> Rows:
+    for name, times in results.items():
+        step, network = name.split(", ", 1)
+        _, images, side = NETWORKS[network]
+        best = {who: own["median"] for who, own in best_of_each(times).items()}
+        ours = best.pop("ours")
+        peaks = (f"{times[who]['peak_megabytes']:.0f}" for who in ("ours", "plain"))
+        yield {
+            "step": _label(step),
+            "network: images, pixels": f"{network.partition(',')[0]}: {images}, {side}",
+            "ours, ms": f"{ours:.1f}",
+            "plain": f"{best.pop('plain') / ours:.2f}",
+            **{who: f"{time / ours:.2f}" for who, time in sorted(best.items(), reverse=True)},
+            "MB, ours / plain": " / ".join(peaks),
+        }
+
+
+def ops(results: list[Results]) -> Rows:
+    for op in dict.fromkeys(own["op"] for own in results):
+        row, cases = {"op": _label(op)}, [own for own in results if own["op"] == op]
+        for title, kind in {"best eager code": "eager", "torch.compile": "compile"}.items():
+            found = ratios(cases, kind)
+            row[title] = f"{statistics.geometric_mean(found):.1f} ({min(found):.2f})"
+        yield row
 
 
 def pool(*results: Results) -> Rows:
@@ -54,6 +99,13 @@ def headline(main: Results, long: Results) -> Rows:
     }
     for name, accuracy in rows.items():
         yield {"from 100 small models, and none of their images": name, "accuracy": accuracy}
+
+
+def other_sets(*results: Results) -> Rows:
+    for name in results[0]:
+        cells = (_cell(own[name], "LAST") for own in results)
+        yield {"method": _label(name)} | dict(zip(_PAPERS_SETS, cells, strict=True))
+    yield {"method": "The TEAPOT paper's figure, on its own pools"} | _PAPERS_SETS
 
 
 def long(results: Results) -> Rows:
@@ -101,12 +153,61 @@ def full_supervision(results: Results) -> Rows:
     yield {key: cell(key) for key in ("clean", "PGD-20", "AutoMargin")}
 
 
+def auto_margin(results: Results) -> Rows:
+    for name, own in results.items():
+        left = (str(own[f"{attack}: left"]) for attack in ("AutoMargin", "AutoAttack"))
+        yield {
+            "model": _label(name),
+            "right with no attack": str(own["right"]),
+            "after AutoMargin / AutoAttack": " / ".join(left),
+            "times as fast": f"{own['AutoAttack: seconds'] / own['AutoMargin: seconds']:.0f}",
+        }
+
+
+def _off_and_on(results: Results, trial: str, figure: str) -> str:
+    return " → ".join(f"{results[f'{trial}, {own}'][figure]:.1f}" for own in ("off", "default"))
+
+
+def defence(results: Results) -> Rows:
+    columns = {"with validation images": "validation", "without": "no images"}
+    for name, label in _POOLS.items():
+        yield {"pool": label} | {
+            title: _off_and_on(results, f"{name}, frozen, {images}", "five-shot")
+            for title, images in columns.items()
+        }
+
+
+def triggers(results: Results) -> Rows:
+    columns = {
+        "frozen features, with no validation images": "frozen, no images",
+        "with them": "frozen, validation",
+        "distillation": "distill, validation",
+        "from answers alone": "answers, validation",
+        "TEAPOT": "teapot, validation",
+    }
+
+    def cell(name: str, trial: str) -> str:
+        found = (results.get(f"{name}, {trial}, {own}") for own in ("off", "default"))
+        shares = " → ".join(f"{own[name]:.1f}" for own in found if own)
+        return shares and f"{shares} ({results[f'honest, {trial}, default'][name]:.1f})"
+
+    for name, label in _TRIGGERS.items():
+        yield {"trigger": label} | {title: cell(name, trial) for title, trial in columns.items()}
+
+
+_ROBUST = ("resnet12", "traded", "querying", "default", "distillation")
 TABLES: dict[str, tuple[Callable[..., Rows], tuple[str, ...]]] = {
     "headline": (headline, ("main", "long")),
     "pool": (pool, ("main", "baselines")),
     "long": (long, ("long",)),
     "paper-to-fast": (paper_to_fast, ("paper-to-fast", "paper-to-fast-plain-embeddings")),
     "poison": (poison, ("poison",)),
-    "robust": (robust, ("robust-resnet12", "robust-traded", "robust-querying", "robust-default")),
+    "robust": (robust, tuple(f"robust-{job}" for job in _ROBUST)),
+    "networks": (networks, ("networks",)),
+    "ops": (ops, ("ops",)),
+    "other-sets": (other_sets, ("mini-imagenet", "cub", "flowers")),
+    "auto-margin": (auto_margin, ("auto-margin",)),
+    "defence": (defence, ("defence",)),
+    "triggers": (triggers, ("defence",)),
     "full-supervision": (full_supervision, ("full-supervision",)),
 }
