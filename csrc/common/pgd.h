@@ -63,43 +63,50 @@ struct Span {
   RDFML_INLINE Span within(V low, V high) const {
     return {low > least ? low : least, high < most ? high : most};
   }
+};
 
-  // `value` lies in the span. So does what storing the result as a T gives, where `round` gives
-  // the nearest T to a value.
-  template <class T, class F>
-  RDFML_INLINE V storable(V value, const F& round) const {
+// Gives a value that is stored as the T that a step needs. `Nearest` gives the nearest T.
+template <class T, class Nearest>
+struct Nudging {
+  // The nearest T in the span, which holds `value` and `clean`.
+  template <class V>
+  static RDFML_INLINE V within(const Span<V>& span, V value, V /* clean */) {
     if constexpr (sizeof(T) == 2) {
       constexpr bool kHalf = std::is_same_v<T, Half>;
       // Between 0.6 and 1.2 of the gap to either neighbour, which rounds to that neighbour.
       constexpr float kNudge = kHalf ? 0.6f * 0x1p-10f : 0.6f * 0x1p-7f;
-      const V nearest = round(value), smallest = V{} + (kHalf ? 0x1p-14f : 0x1p-126f);
+      const V nearest = Nearest{}(value), smallest = V{} + (kHalf ? 0x1p-14f : 0x1p-126f);
       const V size = nearest < 0 ? -nearest : nearest;
       const V nudge = kNudge * (size < smallest ? smallest : size);
       const V lower = nearest - nudge, higher = nearest + nudge;
-      const V inside = nearest < least ? higher : nearest;
-      return nearest > most ? lower : inside;
+      const V inside = nearest < span.least ? higher : nearest;
+      return nearest > span.most ? lower : inside;
     }
     return value;
   }
+
+  // The first T on the way from `value` to `clean`.
+  template <class V>
+  static RDFML_INLINE V towards(V value, V clean) {
+    return within<V>({value < clean ? value : clean, value > clean ? value : clean}, value, clean);
+  }
 };
 
-template <class T, class V, class F>
-RDFML_INLINE V linf_step(V adv, V clean, V grad, const Limits<V>& limits, const F& round) {
+template <class Rounding, class V>
+RDFML_INLINE V linf_step(V adv, V clean, V grad, const Limits<V>& limits) {
   const V zero{}, up = limits.step_size, down = grad < zero ? -up : zero;
   const V moved = adv + (grad > zero ? up : down);
   const auto span =
       Span<V>::of_bounds(clean, limits).within(clean - limits.eps, clean + limits.eps);
-  const V inside = span.template storable<T>(clip(moved, span.least, span.most), round);
+  const V inside = Rounding::within(span, clip(moved, span.least, span.most), clean);
   return clean == clean ? inside : clean;
 }
 
 // A 16-bit pixel is rounded towards the clean one, so that the sample stays in its ball.
-template <class T, class V, class F>
-RDFML_INLINE V l2_pixel(V clean, V offset, const Limits<V>& limits, const F& round) {
+template <class Rounding, class V>
+RDFML_INLINE V l2_pixel(V clean, V offset, const Limits<V>& limits) {
   const auto bounds = Span<V>::of_bounds(clean, limits);
-  const V value = clip(clean + offset, bounds.least, bounds.most);
-  const Span<V> span{value < clean ? value : clean, value > clean ? value : clean};
-  return span.template storable<T>(value, round);
+  return Rounding::towards(clip(clean + offset, bounds.least, bounds.most), clean);
 }
 
 // The squares of doubles can leave the range of doubles. If their sum says that they have, this is

@@ -19,6 +19,30 @@ struct Nearest {
   RDFML_INLINE Vec<T> operator()(Vec<T> v) const { return widen(narrow(v, T{}), T{}); }
 };
 
+template <class T>
+struct Rounding : Nudging<T, Nearest<T>> {
+  static RDFML_INLINE void put(T* p, Vec<T> v, int64_t n) { store(p, v, n); }
+};
+
+// A bfloat16 is the upper half of a float, so a carry from the lower half rounds it. That takes
+// half the instructions. A NaN comes from the inputs or from arithmetic, so its lower half is zero.
+template <>
+struct Rounding<BFloat16> {
+  using V = Vec<float>;
+
+  static RDFML_INLINE V towards(V value, V clean) {
+    const auto grows = (value < clean) ^ ((Ints<float>)value >> 31);
+    return (V)((Bits32)value + ((Bits32)grows >> 16));
+  }
+  static RDFML_INLINE V within(const Span<V>& span, V value, V clean) {
+    const V nearest = (V)(carried_to_nearest(value) & 0xffff0000);
+    return (nearest < span.least) | (nearest > span.most) ? towards(value, clean) : nearest;
+  }
+  static RDFML_INLINE void put(BFloat16* p, V v, int64_t n) {
+    store_bytes(p, upper_halves((Bits32)v), n * 2);
+  }
+};
+
 // Calls body(offset, lanes, limits) along [begin, end) of a sample.
 template <class T, class F>
 RDFML_INLINE void for_each_limited(const PgdStep& a, int64_t sample, int64_t begin, int64_t end,
@@ -77,14 +101,13 @@ void linf(PgdStep a) {
   parallel_for(a.samples * chunks, lesser(kChunk, a.sample_size), [=](int64_t task) {
     const int64_t begin = task % chunks * kChunk, end = lesser(begin + kChunk, a.sample_size);
     const Sample<T> s(a, task / chunks);
-    for_each_limited<T>(a, task / chunks, begin, end,
-                        [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits)
-                            RDFML_INLINE_LAMBDA {
-                              store(s.out + i,
-                                    linf_step<T>(load(s.adv + i, n), load(s.clean + i, n),
-                                                 load(s.grad + i, n), limits, Nearest<T>{}),
-                                    n);
-                            });
+    for_each_limited<T>(
+        a, task / chunks, begin, end,
+        [=](int64_t i, int64_t n, const Limits<Vec<T>>& limits) RDFML_INLINE_LAMBDA {
+          const auto result = linf_step<Rounding<T>>(load(s.adv + i, n), load(s.clean + i, n),
+                                                     load(s.grad + i, n), limits);
+          Rounding<T>::put(s.out + i, result, n);
+        });
   });
 }
 
@@ -134,8 +157,9 @@ void l2(const PgdStep& a) {
         a, sample, 0, size,
         [&](int64_t i, int64_t n, const Limits<Vec<T>>& limits) RDFML_INLINE_LAMBDA {
           __builtin_prefetch(s.grad + size + i, 0, 2);
-          store(s.out + i,
-                l2_pixel<T>(load(s.clean + i, n), offset(i, n) * shrink, limits, Nearest<T>{}), n);
+          const auto result =
+              l2_pixel<Rounding<T>>(load(s.clean + i, n), offset(i, n) * shrink, limits);
+          Rounding<T>::put(s.out + i, result, n);
         });
   });
 }

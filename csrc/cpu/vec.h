@@ -88,18 +88,25 @@ RDFML_INLINE Vec<float> widen(Bits16 bits, BFloat16) {
 #endif
 }
 
+// Bits whose upper half is the nearest bfloat16, with ties to even.
+RDFML_INLINE Bits32 carried_to_nearest(Vec<float> v) {
+  return (Bits32)v + 0x7fff + (((Bits32)v >> 16) & 1);
+}
+
+RDFML_INLINE Bits16 upper_halves(Bits32 bits) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bits16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)(bits >> 16)),
+                                  _mm256_extracti128_si256((__m256i)(bits >> 16), 1));
+#else
+  return __builtin_convertvector(bits >> 16, Bits16);
+#endif
+}
+
 RDFML_INLINE Bits16 narrow(Vec<float> v, BFloat16) {
 #ifdef __AVX512BF16__
   return (Bits16)_mm512_cvtneps_pbh(v);
 #else
-  const Bits32 bits = (Bits32)v, nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  const Bits32 rounded = v == v ? nearest_even : Bits32{} + 0x7fc0;
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  return (Bits16)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded),
-                                  _mm256_extracti128_si256((__m256i)rounded, 1));
-#else
-  return __builtin_convertvector(rounded, Bits16);
-#endif
+  return upper_halves(v == v ? carried_to_nearest(v) : Bits32{} + 0x7fc00000);
 #endif
 }
 

@@ -19,6 +19,9 @@ struct Nearest {
   }
 };
 
+template <class T>
+using Rounding = Nudging<T, Nearest<T>>;
+
 template <class T, int N>
 struct Inputs {
   Raw<T, N> adv, clean, grad;
@@ -82,7 +85,7 @@ linf_kernel(PgdStep a, unsigned tiles) {
   if (first >= a.sample_size) return;
   Pack<A, N> result;
   limits.each(first, [&](int i, const Limits<A>& own) {
-    result[i] = linf_step<T, A>(in.adv[i], in.clean[i], in.grad[i], own, Nearest<T>{});
+    result[i] = linf_step<Rounding<T>, A>(in.adv[i], in.clean[i], in.grad[i], own);
   });
   store<N>(static_cast<T*>(a.out) + at, result);
 }
@@ -160,7 +163,7 @@ struct Tile {
       Pack<A, N> result;
       limits.each(place(h), [&](int i, const Limits<A>& own) {
         const A offset = l2_offset(adv[i], clean[i], grad[i], factors.root_gain) * factors.shrink;
-        result[i] = l2_pixel<T>(clean[i], offset, own, Nearest<T>{});
+        result[i] = l2_pixel<Rounding<T>>(clean[i], offset, own);
       });
       store<N>(static_cast<T*>(a.out) + sample * a.sample_size + place(h), result);
     }

@@ -113,8 +113,9 @@ def test_a_zero_gradient_gives_no_step_and_a_zero_radius_the_clean_image(norm, d
 @every_norm
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("which", [0, 1, 2])
-def test_nan_and_infinity_go_as_in_the_reference(which, poison, norm, device):
-    tensors = inputs((2, 20), device)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_nan_and_infinity_go_as_in_the_reference(dtype, which, poison, norm, device):
+    tensors = inputs((2, 20), device, dtype)
     tensors[which][0, 3] = poison
     settings = {**SETTINGS, "norm": norm, "bounds": None if which == 1 else (0, 1)}
     result = ops.pgd_step(*tensors, **settings)
@@ -246,6 +247,22 @@ def test_the_result_stays_in_the_ball_in_any_type_and_under_any_bounds(eps, norm
     assert offset.norm(2 if norm == "l2" else torch.inf, 1).max() <= eps + 1e-6
     assert (result <= clean.clamp(min=1)).all()
     assert (result >= clean.clamp(max=0)).all()
+
+
+@pytest.mark.parity
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("norm", "gaps", "eps", "expected"),
+    [("linf", 1.75, 9, 2), ("linf", 1.25, 9, 1), ("linf", 3, 1.75, 1), ("l2", 1.75, 9, 1)],
+)
+def test_a_16_bit_step_ends_on_the_right_neighbour(norm, gaps, eps, expected, dtype, device):
+    """Under linf it is the nearest in the ball, and under l2 the one towards the clean pixel."""
+    clean, grad = torch.tensor([[1.5, 1.5, -1.5, -1.5], [1, -1, 1, -1]]).to(device, dtype)[
+        ..., None
+    ]
+    gap = torch.finfo(dtype).eps
+    settings = {"step_size": gaps * gap, "eps": eps * gap, "norm": norm, "bounds": None}
+    assert torch.equal(ops.pgd_step(clean, clean, grad, **settings), clean + expected * gap * grad)
 
 
 @pytest.mark.parity
