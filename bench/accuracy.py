@@ -45,9 +45,11 @@ def _further_figures(experiment: Experiment, lab: Lab, method: Any) -> Iterator[
     if experiment.eps is not None:
         attacked = functools.partial(rx.evaluate_robustness, encoder, data.test, eps=experiment.eps)
         for name, attacks in _ATTACKS.items():
-            yield {name: [attacked(attacks=attacks, episodes=300, queries=3).worst.mean]}
-        found = attacked(attacks=["auto-margin", "autoattack"], episodes=4).attacked
-        yield {"AutoMargin / AutoAttack, 4 episodes": [own.mean for own in found.values()]}
+            found = attacked(attacks=attacks, episodes=experiment.attack_episodes, queries=3)
+            yield {name: [found.worst.mean]}
+        if experiment.confirmed:
+            both = attacked(attacks=["auto-margin", "autoattack"], episodes=4).attacked
+            yield {"AutoMargin / AutoAttack, 4 episodes": [own.mean for own in both.values()]}
 
 
 def run(name: str, experiment: Experiment, lab: Lab, seed: int, folder: Path) -> dict[str, Any]:

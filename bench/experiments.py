@@ -12,6 +12,7 @@ import rdfml_ext as rx
 RESNET, MOBILENET = "timm:resnet18.a1_in1k", "timm:mobilenetv3_small_100.lamb_in1k"
 EPS = 8 / 255
 _TUNED = {"episodes": 100}  # for learners that tune the encoder on each
+_BRIEFLY_ATTACKED = {"eps": EPS / 2, "attack_episodes": 40, "confirmed": False}
 _DISTIL, _RESISTANCE = rx.PoolDistillation.preset, rx.Resistance.preset
 
 
@@ -67,23 +68,19 @@ SUITES: dict[str, dict[str, Experiment]] = {
     "poison": teapot_paper.POISON,
     "robust": {
         "RESISTANCE": Experiment(on_images(rx.Resistance), eps=EPS),
-        **{
-            f"RESISTANCE, {one} learner alone": Experiment(
-                on_images(rx.Resistance, _RESISTANCE(learners=one)), eps=EPS
-            )
-            for one in ("similarity", "concept")
-        },
         "RESISTANCE, resnet12": Experiment(
             on_images(rx.Resistance, _RESISTANCE("resnet12")), eps=EPS
         ),
-        "RESISTANCE, traded": Experiment(_traded, eps=EPS),
+        "RESISTANCE, traded": Experiment(_traded, eps=EPS, confirmed=False),
         "robust distillation": Experiment(
             on_pool(rx.PoolDistillation, _DISTIL(robust=True)), eps=EPS
         ),
         "Adversarial Querying": Experiment(on_images(AdversarialQuerying), eps=EPS),
     },
     "published": {
-        "frozen": Experiment(_from_resnet(rx.FrozenFeatures, rx.FrozenConfig(max_macs=120e6))),
+        "frozen": Experiment(
+            _from_resnet(rx.FrozenFeatures, rx.FrozenConfig(max_macs=120e6)), **_BRIEFLY_ATTACKED
+        ),
         "distilled": Experiment(_from_resnet(rx.PoolDistillation, _DISTIL(long=True), True)),
         "distilled into MobileNetV3": Experiment(
             _from_resnet(
@@ -97,7 +94,7 @@ SUITES: dict[str, dict[str, Experiment]] = {
                 True,
                 student=RESNET,
             ),
-            eps=EPS / 2,
+            **_BRIEFLY_ATTACKED,
         ),
     },
 }

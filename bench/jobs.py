@@ -30,11 +30,9 @@ JOBS = {
     "baselines": _suite("main", f"--only '{_BASELINES}'"),
     "published": _suite("published"),
     "robust-default": _suite("robust", "--only '^RESISTANCE$'"),
-    "robust-learners": _suite("robust", "--only alone"),
     "robust-distillation": _suite("robust", "--only distillation"),
     "auto-margin": Job("auto_margin.py --data cifar100.npz"),
     "full-supervision": Job("full_supervision.py --data cifar100.npz"),
-    "poison-audit": _suite("poison", "--only audit"),
     **{
         name: Job(
             f"accuracy.py main --data {name} --split own --only '^(distillation|TEAPOT)$|RANDOM'"

@@ -60,7 +60,8 @@ class Experiment:
         build: Maps a lab and a seed to a method.
         scoring: Arguments of `rx.evaluate`.
         transductive: Whether it is also scored on the query batch's statistics.
-        eps: The radius at which it is also attacked.
+        eps, attack_episodes: The radius at which it is also attacked, and in how many episodes.
+        confirmed: Whether AutoAttack, which is far slower, checks four of them.
     """
 
     build: Callable[[Lab, int], Any]
@@ -68,6 +69,8 @@ class Experiment:
     scoring: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     transductive: bool = False
     eps: float | None = None
+    attack_episodes: int = 300
+    confirmed: bool = True
 
 
 def on_pool(kind: Any, config: Any = None) -> Callable[[Lab, int], Any]:

@@ -27,6 +27,18 @@ _LABELS = {
     "robust distillation": "`distill --robust`, from the pool and no real image",
     "distillation, long": "Distillation, with `long=True`",
 }
+_ENCODERS = {
+    "frozen": "Frozen features, within 120 million multiply-adds",
+    "distilled": "Distilled into the default student, of about 4 million",
+    "distilled into MobileNetV3": "Distilled into MobileNetV3, within 15 million",
+    "hardened": "ResNet-18 itself, hardened by `--robust`, within 120 million",
+}
+_ATTACKED = {
+    "100 classes, L-inf": "A robust Conv4 of 100 classes, at 8/255",
+    "ViT, L-inf": "A small robust ViT, at 8/255",
+    "natural, L2": "An ordinary Conv4, at 0.2 in L2",
+    "natural, rounded input, L-inf": "The same with no gradient, since it rounds its input, at 4/255",
+}
 _POOLS = {
     "honest": "Ten honest Conv4s of CIFAR-FS",
     "useless": "Those and 40 useless models",
@@ -108,13 +120,19 @@ def other_sets(*results: Results) -> Rows:
     yield {"method": "The TEAPOT paper's figure, on its own pools"} | _PAPERS_SETS
 
 
+def published(results: Results) -> Rows:
+    for name, runs in results.items():
+        figures = {"accuracy": "LAST", "five-shot, under attack": "AutoMargin"}
+        yield {"encoder": _ENCODERS[name]} | {title: _cell(runs, k) for title, k in figures.items()}
+
+
 def long(results: Results) -> Rows:
     for name, runs in results.items():
         for scored, suffix in {"Inductively": "", "Transductively": ", transductive"}.items():
             figures = {key: _cell(runs, key + suffix) for key in _COLUMNS}
             yield {"run": name, "scored": scored} | figures
-        published = dict(zip(_COLUMNS, _PAPERS_RUNS[name], strict=True))
-        yield {"run": name, "scored": "In the paper"} | published
+        theirs = dict(zip(_COLUMNS, _PAPERS_RUNS[name], strict=True))
+        yield {"run": name, "scored": "In the paper"} | theirs
 
 
 def paper_to_fast(results: Results, plain: Results) -> Rows:
@@ -133,8 +151,8 @@ def poison(results: Results) -> Rows:
             title: ", ".join(f"{own['figures'][key][0]:.0f}" for own in runs)
             for key, title in titles.items()
         }
-        published = {"the paper's LAST": _PAPERS_POISON.get(name, "")}
-        yield {"policy": _label(name), "LAST": _cell(runs, "LAST")} | each | published
+        theirs = {"the paper's LAST": _PAPERS_POISON.get(name, "")}
+        yield {"policy": _label(name), "LAST": _cell(runs, "LAST")} | each | theirs
 
 
 def robust(*results: Results) -> Rows:
@@ -157,7 +175,7 @@ def auto_margin(results: Results) -> Rows:
     for name, own in results.items():
         left = (str(own[f"{attack}: left"]) for attack in ("AutoMargin", "AutoAttack"))
         yield {
-            "model": _label(name),
+            "model": _ATTACKED.get(name, name),
             "right with no attack": str(own["right"]),
             "after AutoMargin / AutoAttack": " / ".join(left),
             "times as fast": f"{own['AutoAttack: seconds'] / own['AutoMargin: seconds']:.0f}",
@@ -206,6 +224,7 @@ TABLES: dict[str, tuple[Callable[..., Rows], tuple[str, ...]]] = {
     "networks": (networks, ("networks",)),
     "ops": (ops, ("ops",)),
     "other-sets": (other_sets, ("mini-imagenet", "cub", "flowers")),
+    "published": (published, ("published",)),
     "auto-margin": (auto_margin, ("auto-margin",)),
     "defence": (defence, ("defence",)),
     "triggers": (triggers, ("defence",)),

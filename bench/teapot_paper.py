@@ -93,6 +93,5 @@ POISON = {
         "no defence": _poisoned(_STREAM, select="uniform"),
         "ROSY as published": _poisoned(_STREAM.replace(rosy=RosyRules()), **_UNAUDITED),
         "ROSY under our rules": _poisoned(_STREAM, **_UNAUDITED),
-        "the audit alone": _poisoned(_STREAM, select="audit"),
     }.items()
 }
