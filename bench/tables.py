@@ -37,7 +37,7 @@ _ATTACKED = {
     "100 classes, L-inf": "A robust Conv4 of 100 classes, at 8/255",
     "ViT, L-inf": "A small robust ViT, at 8/255",
     "natural, L2": "An ordinary Conv4, at 0.2 in L2",
-    "natural, rounded input, L-inf": "The same with no gradient, since it rounds its input, at 4/255",
+    "natural, rounded input, L-inf": "The same at 4/255, with rounding that hides its gradient",
 }
 _POOLS = {
     "honest": "Ten honest Conv4s of CIFAR-FS",
