@@ -78,10 +78,10 @@ def networks(results: Results) -> Rows:
         yield {
             "step": _label(step),
             "network: images, pixels": f"{network.partition(',')[0]}: {images}, {side}",
+            "MB, ours / plain": " / ".join(peaks),
             "ours, ms": f"{ours:.1f}",
             "plain": f"{best.pop('plain') / ours:.2f}",
             **{who: f"{time / ours:.2f}" for who, time in sorted(best.items(), reverse=True)},
-            "MB, ours / plain": " / ".join(peaks),
         }
 
 
