@@ -26,14 +26,10 @@ _LABELS = {
     "RESISTANCE, traded": "The same, after 1,200 more steps at `robust_weight=24`",
     "robust distillation": "`distill --robust`, from the pool and no real image",
     "distillation, long": "Distillation, with `long=True`",
-}
-_ENCODERS = {
     "frozen": "Frozen features, within 120 million multiply-adds",
     "distilled": "Distilled into the default student, of about 4 million",
     "distilled into MobileNetV3": "Distilled into MobileNetV3, within 15 million",
     "hardened": "ResNet-18 itself, hardened by `--robust`, within 120 million",
-}
-_ATTACKED = {
     "100 classes, L-inf": "A robust Conv4 of 100 classes, at 8/255",
     "ViT, L-inf": "A small robust ViT, at 8/255",
     "natural, L2": "An ordinary Conv4, at 0.2 in L2",
@@ -123,7 +119,7 @@ def other_sets(*results: Results) -> Rows:
 def published(results: Results) -> Rows:
     for name, runs in results.items():
         figures = {"accuracy": "LAST", "five-shot, under attack": "AutoMargin"}
-        yield {"encoder": _ENCODERS[name]} | {title: _cell(runs, k) for title, k in figures.items()}
+        yield {"encoder": _label(name)} | {title: _cell(runs, k) for title, k in figures.items()}
 
 
 def long(results: Results) -> Rows:
@@ -175,7 +171,7 @@ def auto_margin(results: Results) -> Rows:
     for name, own in results.items():
         left = (str(own[f"{attack}: left"]) for attack in ("AutoMargin", "AutoAttack"))
         yield {
-            "model": _ATTACKED.get(name, name),
+            "model": _label(name),
             "right with no attack": str(own["right"]),
             "after AutoMargin / AutoAttack": " / ".join(left),
             "times as fast": f"{own['AutoAttack: seconds'] / own['AutoMargin: seconds']:.0f}",
@@ -183,7 +179,8 @@ def auto_margin(results: Results) -> Rows:
 
 
 def _off_and_on(results: Results, trial: str, figure: str) -> str:
-    return " → ".join(f"{results[f'{trial}, {own}'][figure]:.1f}" for own in ("off", "default"))
+    found = (results.get(f"{trial}, {own}") for own in ("off", "default"))
+    return " → ".join(f"{own[figure]:.1f}" for own in found if own)
 
 
 def defence(results: Results) -> Rows:
@@ -205,8 +202,7 @@ def triggers(results: Results) -> Rows:
     }
 
     def cell(name: str, trial: str) -> str:
-        found = (results.get(f"{name}, {trial}, {own}") for own in ("off", "default"))
-        shares = " → ".join(f"{own[name]:.1f}" for own in found if own)
+        shares = _off_and_on(results, f"{name}, {trial}", name)
         return shares and f"{shares} ({results[f'honest, {trial}, default'][name]:.1f})"
 
     for name, label in _TRIGGERS.items():
